@@ -1,0 +1,37 @@
+"""Collectives and sharded arrays over MPI. Importing this package starts neither MPI, Numba nor CUDA."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mpicoll.errors import CollectiveTimeout as CollectiveTimeout
+from mpicoll.errors import Error as Error
+from mpicoll.errors import LaunchError as LaunchError
+from mpicoll.errors import MismatchError as MismatchError
+from mpicoll.errors import RankError as RankError
+from mpicoll.errors import StrategyError as StrategyError
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that the commands and the pytest plugin start without NumPy.
+_HOMES = {
+    "Communicator": "communicator",
+    "world": "communicator",
+}
+
+if TYPE_CHECKING:
+    from mpicoll.communicator import Communicator as Communicator
+    from mpicoll.communicator import world as world
+
+__all__ = ["CollectiveTimeout", "Error", "LaunchError", "MismatchError", "RankError", "StrategyError"]
+__all__ += _HOMES
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mpicoll' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"mpicoll.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,57 @@
+"""The errors that mpicoll raises, and the wording they share."""
+
+from collections.abc import Iterable, Sequence
+
+
+class Error(Exception):
+    """Base of every mpicoll error."""
+
+
+class ArgumentValueError(Error, ValueError):
+    """An argument has a value that the call cannot take."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument has a type that the call cannot take."""
+
+
+class MismatchError(Error):
+    """The ranks made different calls. No output was touched, and the communicator still works."""
+
+
+class CollectiveTimeout(Error, TimeoutError):
+    """A wait outlasted the communicator's timeout. `missing` lists the ranks that never arrived."""
+
+    def __init__(self, message: str, missing: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.missing = list(missing)
+
+
+class RankError(Error):
+    """Another rank, `rank`, raised an exception or exited."""
+
+    def __init__(self, message: str, rank: int = -1) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+class LaunchError(Error):
+    """MPI is missing, or the job was started in a way that cannot work."""
+
+
+class StrategyError(Error, ValueError):
+    """A way of cutting an operation is impossible, or no plan fits."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Write ranks as `rank 0, rank 2 to rank 9`, which stays short for large jobs."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    return ", ".join(
+        f"rank {run[0]} to rank {run[-1]}" if len(run) > 4 else ", ".join(f"rank {rank}" for rank in run)
+        for run in runs
+    )
