@@ -1,0 +1,169 @@
+"""Moves data through a node's shared memory, in pieces. Compiled by Numba, once: only the kernels know dtypes."""
+
+from typing import Any
+
+from mpicoll.native import intrinsics as raw
+from mpicoll.native.flags import acquire_gil, meet, release_gil
+from mpicoll.native.intrinsics import compiled
+from mpicoll.native.layout import AGREED, IN_PLACE, MOVE, READ, SLICED, WHOLE
+
+_BYTES_WORTH_THE_GIL = 1 << 16
+_READ_BYTES = READ.itemsize
+read_at = raw.record_at(READ)
+
+
+@compiled
+def _buffer(job: Any, rank: int, step: int) -> int:
+    return job.buffers + (2 * rank + (step & 1)) * job.buffer_bytes
+
+
+@compiled
+def _copy(node: Any, source: int, target: int, length: int) -> None:
+    if length > 0 and source != target:
+        raw.store(node.addresses, source)
+        raw.store(node.addresses + 8, target)
+        raw.call_kernel(node.copy, node.addresses, length)
+
+
+@compiled
+def _list_sources(node: Any, job: Any, offset: int, own: int) -> int:
+    """Point the kernel at the buffers of the step just taken, in rank order. Returns where its targets go."""
+    for rank in range(job.sources):
+        raw.store(node.addresses + 8 * rank, own if rank == node.rank else _buffer(job, rank, node.step) + offset)
+    return node.addresses + 8 * job.sources
+
+
+@compiled
+def _reduce_whole(node: Any, job: Any, source: int, output: int) -> int:
+    for index in range(job.steps):
+        start = index * job.piece
+        count = min(job.piece, job.count - start)
+        own = source + start * job.source_size
+        if job.shares:
+            _copy(node, own, _buffer(job, node.rank, node.step + 1), count * job.source_size)
+        outcome = meet(node, job.digest)
+        if outcome != AGREED:
+            return outcome
+        if job.kernel:
+            raw.store(_list_sources(node, job, 0, own), output + start * job.output_size)
+            raw.call_kernel(job.kernel, node.addresses, count)
+    return AGREED
+
+
+@compiled
+def _piece_of(job: Any, rank: int, index: int) -> tuple[int, int]:
+    """The start and length of a piece of a rank's slice. The job's table holds the slices' bounds."""
+    start = raw.load(job.table + 8 * rank) + index * job.piece
+    return start, min(job.piece, raw.load(job.table + 8 * rank + 8) - start)
+
+
+@compiled
+def _result_place(node: Any, job: Any, owner: int, step: int) -> int:
+    """Where `owner` leaves the piece that it reduces after `step`, for the others to read after the next."""
+    if node.size == 2 and job.source_size == job.output_size:
+        # Over the operand that it came from: those cache lines then cross once in each direction, and their only
+        # reader is the rank that will refill them.
+        return _buffer(job, 1 - owner, step) + owner * job.slice_bytes
+    return _buffer(job, owner, step + 1) + owner * job.slice_bytes
+
+
+@compiled
+def _reduce_sliced(node: Any, job: Any, source: int, output: int) -> int:
+    """A pipeline: piece i goes in before step i, is reduced after it, and comes out after step i + 1."""
+    rank = node.rank
+    for index in range(job.steps):
+        for peer in range(node.size):
+            if peer != rank:
+                start, count = _piece_of(job, peer, index)
+                place = _buffer(job, rank, node.step + 1) + peer * job.slice_bytes
+                _copy(node, source + start * job.source_size, place, count * job.source_size)
+        outcome = meet(node, job.digest)
+        if outcome != AGREED:
+            return outcome
+        start, count = _piece_of(job, rank, index)
+        if count > 0:
+            targets = _list_sources(node, job, rank * job.slice_bytes, source + start * job.source_size)
+            if job.shares:
+                raw.store(targets, _result_place(node, job, rank, node.step))
+                targets += 8
+            raw.store(targets, output + (start - job.output_start) * job.output_size)
+            raw.call_kernel(job.kernel, node.addresses, count)
+        if job.collects and index > 0:
+            for peer in range(node.size):
+                if peer != rank:
+                    start, count = _piece_of(job, peer, index - 1)
+                    place = _result_place(node, job, peer, node.step - 1)
+                    _copy(node, place, output + start * job.output_size, count * job.output_size)
+    return AGREED
+
+
+@compiled
+def _reduce_in_place(node: Any, job: Any, output: int) -> int:
+    """The job's table lists the kernel's addresses, where 0 stands for this rank's output."""
+    outcome = meet(node, job.digest)
+    if outcome != AGREED:
+        return outcome
+    if job.kernel:
+        for entry in range(job.entries):
+            raw.store(node.addresses + 8 * entry, raw.load(job.table + 8 * entry) or output)
+        raw.call_kernel(job.kernel, node.addresses, job.count)
+    return meet(node, job.digest)
+
+
+@compiled
+def _move(node: Any, job: Any, source: int, output: int) -> int:
+    """Every rank streams its window through its buffers, and copies what it needs from the others' streams."""
+    for index in range(job.steps):
+        low = index * job.piece
+        length = min(job.piece, job.window_bytes - low)
+        if length > 0:
+            start = job.window_start + low
+            start -= job.source_bytes if start >= job.source_bytes else 0
+            ahead = min(length, job.source_bytes - start)
+            buffer = _buffer(job, node.rank, node.step + 1)
+            _copy(node, source + start, buffer, ahead)
+            _copy(node, source, buffer + ahead, length - ahead)
+        outcome = meet(node, job.digest)
+        if outcome != AGREED:
+            return outcome
+        # This rank's own part goes in step with the rest, while it is still in the cache.
+        own = job.own_bytes - low if index == job.steps - 1 else min(job.piece, job.own_bytes - low)
+        _copy(node, source + job.own_from + low, output + job.own_to + low, own)
+        for entry in range(job.entries):
+            read = read_at(job.table + entry * _READ_BYTES)
+            start, stop = max(read.start, low), min(read.start + read.length, low + job.piece)
+            place = _buffer(job, read.peer, node.step) + start - low
+            _copy(node, place, output + read.target + start - read.start, stop - start)
+    return AGREED
+
+
+@compiled
+def _move_in_place(node: Any, job: Any, output: int) -> int:
+    """Here a read's start is an address in shared memory."""
+    outcome = meet(node, job.digest)
+    if outcome != AGREED:
+        return outcome
+    for entry in range(job.entries):
+        read = read_at(job.table + entry * _READ_BYTES)
+        _copy(node, read.start, output + read.target, read.length)
+    return meet(node, job.digest)
+
+
+@compiled
+def run(node: Any, job: Any, source: int, output: int) -> int:
+    """Agree and move. Nothing is written to the output unless all ranks hold the job's digest."""
+    node.rounds += 1
+    if job.source_bytes + job.output_bytes > _BYTES_WORTH_THE_GIL:
+        release_gil(node)
+    if job.method == WHOLE:
+        outcome = _reduce_whole(node, job, source, output)
+    elif job.method == SLICED:
+        outcome = _reduce_sliced(node, job, source, output)
+    elif job.method == IN_PLACE:
+        outcome = _reduce_in_place(node, job, output)
+    elif job.method == MOVE:
+        outcome = _move(node, job, source, output)
+    else:
+        outcome = _move_in_place(node, job, output)
+    acquire_gil(node)
+    return outcome

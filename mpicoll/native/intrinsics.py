@@ -1,0 +1,100 @@
+"""Raw memory, atomics and foreign calls for Numba code. An address is a plain 64-bit integer."""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+_WORD = ir.IntType(64)
+
+# Without reference counting or exceptions, the machine code needs nothing of Numba at run time.
+OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+compiled = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+
+
+def _of_words(count: int, result: Any, emit: Callable[..., Any]) -> Any:
+    """An intrinsic that takes `count` integers. `emit` gets the IR builder and their values."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+        value = emit(builder, *values)
+        return context.get_dummy_value() if result is types.void else value
+
+    typed = result(*[types.int64] * count), generate
+    return intrinsic([lambda _: typed, lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed][count])
+
+
+def _word_at(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return builder.inttoptr(address, _WORD.as_pointer())
+
+
+load = _of_words(1, types.int64, lambda builder, address: builder.load(_word_at(builder, address)))
+store = _of_words(2, types.void, lambda builder, address, value: builder.store(value, _word_at(builder, address)))
+load_acquire = _of_words(1, types.int64, lambda builder, at: builder.load_atomic(_word_at(builder, at), "acquire", 8))
+store_release = _of_words(
+    2, types.void, lambda builder, at, value: builder.store_atomic(value, _word_at(builder, at), "release", 8)
+)
+
+
+def record_at(dtype: np.dtype) -> Any:
+    """An intrinsic that views the memory at an address as a record with named fields."""
+    record = numba.from_dtype(dtype)
+    pointer = numba.core.registry.cpu_target.target_context.get_value_type(record)
+    return _of_words(1, record, lambda builder, address: builder.inttoptr(address, pointer))
+
+
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def foreign(name: str, count: int, returns: bool = True) -> Any:
+    """A function of libc or CPython whose `count` arguments, and whose result, are pointers or 64-bit integers."""
+    result, llvm_result = (types.int64, _WORD) if returns else (types.void, ir.VoidType())
+    return _of_words(count, result, lambda builder, *values: _call(builder, name, llvm_result, *values))
+
+
+def _call_kernel(builder: ir.IRBuilder, kernel: ir.Value, addresses: ir.Value, count: ir.Value) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [_WORD, _WORD])
+    builder.call(builder.inttoptr(kernel, signature.as_pointer()), [addresses, count])
+
+
+def _relax(builder: ir.IRBuilder) -> None:
+    if platform.machine() == "x86_64":
+        _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+call_kernel = _of_words(3, types.void, _call_kernel)
+relax = _of_words(0, types.void, _relax)
+yield_core = foreign("sched_yield", 0, returns=False)
+
+call_object = foreign("PyObject_CallNoArgs", 1)
+new_integer = foreign("PyLong_FromLongLong", 1)
+increase_references = foreign("Py_IncRef", 1, returns=False)
+decrease_references = foreign("Py_DecRef", 1, returns=False)
+clear_exception = foreign("PyErr_Clear", 0, returns=False)
+save_thread = foreign("PyEval_SaveThread", 0)
+restore_thread = foreign("PyEval_RestoreThread", 1, returns=False)
+
+# The head of a NumPy array object. It is part of NumPy's ABI, since every extension reads these fields directly.
+array_at = record_at(
+    np.dtype(
+        [
+            ("references", f"S{object.__basicsize__ - 8}"),
+            ("type", np.int64),
+            ("data", np.int64),
+            ("ndim", np.int32),
+            ("shape", np.int64),
+            ("strides", np.int64),
+            ("base", np.int64),
+            ("dtype", np.int64),
+            ("flags", np.int32),
+        ],
+        align=True,
+    )
+)
+C_CONTIGUOUS, WRITEABLE = 0x1, 0x400

@@ -1,0 +1,81 @@
+"""The structures that Python and the compiled node driver share. Addresses and Python objects are held as integers."""
+
+import numpy as np
+
+
+def _record(*names: str) -> np.dtype:
+    return np.dtype([(name, np.int64) for name in names], align=True)
+
+
+# In shared memory. A rank has two flags and two buffers, which it uses in turn.
+FLAG = _record("step", "digest")
+FLAG_BYTES = 128  # CPUs fetch cache lines in pairs
+INLINE_BYTES = FLAG_BYTES - FLAG.itemsize  # a payload this small lies beside the flag
+
+# One rank's private view of its node.
+NODE = _record(
+    "rounds",  # agreements begun
+    "step",  # flags raised
+    "first_step",  # steps up to this one are from before the last reset
+    "rank",
+    "size",
+    "flags",  # address of rank 0's first flag
+    "given_up",  # address of a shared word: the step at which a rank stopped waiting
+    "spins",  # how often to look at a flag before yielding the core
+    "addresses",  # room for a kernel's table of addresses
+    "copy",  # the kernel that copies bytes
+    "idle",  # the Python function that a long wait calls
+    "idles",  # how often this wait has called it
+    "thread",  # CPython's thread state, while the GIL is released
+    "busy",  # a replayed call is running
+    "held",  # reasons, counted, for which calls must go through Python
+    "disagreed",  # a replayed call found that the ranks expected different things
+    "replays",  # address of the table of REPLAY
+    "ndarray",  # Python objects
+    "segment",
+    "none",
+    "missed",
+)
+
+REPLAY = _record("signature", "job")
+REPLAY_SLOTS = 2048
+
+# One prepared collective.
+JOB = _record(
+    "method",
+    "digest",
+    "steps",  # how many pieces the data moves in
+    "piece",  # elements in one piece
+    "count",  # elements in all
+    "source_size",  # bytes per element
+    "output_size",
+    "source_bytes",
+    "output_bytes",
+    "buffers",  # address of rank 0's first buffer
+    "buffer_bytes",  # distance from one buffer to the next
+    "slice_bytes",  # distance between the slices of a buffer
+    "kernel",  # 0 if this rank computes nothing
+    "sources",  # the kernel reads ranks 0 to sources - 1
+    "shares",  # whether other ranks need this rank's input, or its slice of the result
+    "output_start",  # the index of the output's first element in the whole result
+    "collects",  # whether this rank needs the other ranks' slices of the result
+    "window_start",  # the stretch of the source that others read, which may wrap around its end
+    "window_bytes",
+    "own_from",  # the part of the source that goes straight to this rank's output
+    "own_to",
+    "own_bytes",
+    "table",  # address of the method's own list
+    "entries",
+    "allocate",  # the Python function that makes a new output, or 0 if this rank gets none
+)
+READ = _record("peer", "start", "target", "length")  # an entry of a move's list
+
+# Methods
+WHOLE = 0  # every rank publishes its input, and each reduces all that it needs
+SLICED = 1  # each rank reduces one slice, and publishes the result
+IN_PLACE = 2  # the inputs are already in shared memory
+MOVE = 3
+MOVE_IN_PLACE = 4
+
+# Outcomes
+AGREED, DISAGREED, FAILED = 0, 1, 2
