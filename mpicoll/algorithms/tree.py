@@ -1,0 +1,90 @@
+"""Trees with k children to a rank. Centralized is k = size - 1, and a chain is k = 1.
+
+Counted from the root, every subtree is a run of consecutive ranks, so from root 0 a reduction keeps rank order.
+A call takes about log_k(size) steps, and a rank with k children receives or sends the data k times.
+"""
+
+from typing import NamedTuple
+
+from mpicoll.algorithms.schedule import Operand, Round, Schedule, Transfer, fold, split_evenly, then
+from mpicoll.reduction.types import Form
+
+
+class Subtree(NamedTuple):
+    top: int
+    ranks: int
+
+
+def _family(rank: int, size: int, root: int, k: int) -> tuple[int | None, Subtree, list[Subtree]]:
+    """A rank's parent, its own subtree, and its children's."""
+    position, parent, top, ranks = (rank - root) % size, None, 0, size
+    while True:
+        children, start = [], top + 1
+        for length in split_evenly(ranks - 1, min(k, ranks - 1)) if ranks > 1 else ():
+            children.append((start, length))
+            start += length
+        if top == position:
+            return parent, Subtree(rank, ranks), [Subtree((start + root) % size, length) for start, length in children]
+        parent = (top + root) % size
+        top, ranks = next(child for child in children if position < sum(child))
+
+
+def _form(subtree: Subtree) -> Form:
+    return Form.RAW if subtree.ranks == 1 else Form.PARTIAL
+
+
+def _blocks(subtree: Subtree, size: int) -> list[range]:
+    stop = subtree.top + subtree.ranks
+    return [run for run in (range(subtree.top, min(stop, size)), range(stop - size)) if run]
+
+
+def reduce(rank: int, size: int, root: int, k: int, blocks: int = 1) -> Schedule:
+    parent, own, children = _family(rank, size, root, k)
+    data, rounds = range(blocks), []
+    if children or parent is None:
+        operands = [Operand(rank, Form.RAW), *(Operand(child.top, _form(child)) for child in children)]
+        combines = fold(rank, data, operands, Form.FINAL if parent is None else Form.PARTIAL)
+        rounds.append(Round([], [Transfer(child.top, data, _form(child)) for child in children], combines))
+    if parent is not None:
+        rounds.append(Round([Transfer(parent, data, _form(own))]))
+    return Schedule(blocks, rounds, min(k, size - 1) + 2)
+
+
+def reduce_in_order(rank: int, size: int, root: int, k: int) -> Schedule:
+    """For ops that do not commute: reduce to rank 0, which passes the result on."""
+    passing = {
+        0: Round(sends=[Transfer(root, range(1), Form.FINAL)]),
+        root: Round([], [Transfer(0, range(1), Form.FINAL)]),
+    }
+    return then(reduce(rank, size, 0, k), Schedule(1, [passing[rank]] if root and rank in passing else [], 1))
+
+
+def broadcast(rank: int, size: int, root: int, k: int, blocks: int = 1) -> Schedule:
+    parent, _, children = _family(rank, size, root, k)
+    receives = [] if parent is None else [Transfer(parent, range(blocks), Form.FINAL)]
+    sends = [Transfer(child.top, range(blocks), Form.FINAL) for child in children]
+    return Schedule(blocks, [Round(receives=receives), Round(sends)], 0)
+
+
+def gather(rank: int, size: int, root: int, k: int) -> Schedule:
+    parent, own, children = _family(rank, size, root, k)
+    receives = [Transfer(child.top, run, Form.FINAL) for child in children for run in _blocks(child, size)]
+    sends = [] if parent is None else [Transfer(parent, run, Form.FINAL) for run in _blocks(own, size)]
+    return Schedule(size, [Round(receives=receives), Round(sends)], 0 if k >= size - 1 else 1)
+
+
+def scatter(rank: int, size: int, root: int, k: int) -> Schedule:
+    forward = gather(rank, size, root, k)
+    return forward._replace(rounds=[Round(step.receives, step.sends) for step in reversed(forward.rounds)])
+
+
+def allreduce(rank: int, size: int, root: int, k: int) -> Schedule:
+    return then(reduce(rank, size, 0, k), broadcast(rank, size, 0, k))
+
+
+def reduce_scatter(rank: int, size: int, root: int, k: int) -> Schedule:
+    return then(reduce(rank, size, 0, k, size), scatter(rank, size, 0, k))
+
+
+def allgather(rank: int, size: int, root: int, k: int) -> Schedule:
+    return then(gather(rank, size, 0, k), broadcast(rank, size, 0, k, size))
