@@ -1,0 +1,30 @@
+"""The `mpicoll` command. Each subcommand is a module here with `add_arguments(parser)` and `run(args) -> int`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from mpicoll import Error, __version__
+
+COMMANDS = {
+    "run": "start a script on several ranks",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="mpicoll", description="Collectives and sharded arrays over MPI.")
+    parser.add_argument("--version", action="version", version=f"mpicoll {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in argv[:1]:  # only the chosen command pays for its imports
+            command = import_module(f"{__name__}.{name}")
+            command.add_arguments(subparser)
+    args = parser.parse_args(argv)
+    try:
+        return command.run(args)
+    except Error as error:
+        print(f"mpicoll {argv[0]}: {type(error).__name__}: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,70 @@
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from typing import NamedTuple
+
+import pytest
+
+from mpicoll.launching.job import running
+from mpicoll.launching.launcher import OPEN_MPI_ROOT_CONSENT, find_launcher
+from mpicoll.launching.worker import worker_program
+
+# CI containers run as root.
+os.environ.update(OPEN_MPI_ROOT_CONSENT)
+
+
+class Finished(NamedTuple):
+    returncode: int
+    stdout: str
+    stderr: str
+    seconds: float
+    survivors: list  # command lines of processes that outlived the launcher by two seconds; killed since
+
+
+def survivors_of(job, patience=2):
+    deadline = time.monotonic() + patience
+    while (alive := job.processes()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return [process.cmdline() for process in alive]
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Run any command in `tmp_path`. A value of None in `env` unsets that variable."""
+
+    def run(*words, timeout=30, env=None, meanwhile=None):
+        merged = find_launcher().environment() | (env or {})
+        environment = {name: str(value) for name, value in merged.items() if value is not None}
+        started = time.monotonic()
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
+        with running([str(word) for word in words], environment, cwd=tmp_path, **pipes) as job:
+            try:
+                if meanwhile:
+                    meanwhile(job)
+                stdout, stderr = job.communicate(timeout=timeout)
+            except subprocess.TimeoutExpired:
+                job.end()
+                pytest.fail(f"still running after {timeout} s\n" + "\n".join(job.communicate()))
+            return Finished(job.returncode, stdout, stderr, time.monotonic() - started, survivors_of(job))
+
+    return run
+
+
+@pytest.fixture
+def job(command, tmp_path):
+    """Run a script given as text, as `mpicoll run` does or with `plain=True` under a bare mpiexec.
+
+    `ranks=None` is plain `python`. `meanwhile(job)` is called with the launcher's `Popen` once it has started.
+    """
+
+    def run(source, ranks=2, *, timeout=30, env=None, plain=False, meanwhile=None):
+        script = tmp_path / "script.py"
+        script.write_text(textwrap.dedent(source))
+        words = [sys.executable, str(script)] if plain or ranks is None else worker_program([str(script)])
+        if ranks is not None:
+            words = find_launcher().command(ranks, words)
+        return command(*words, timeout=timeout, env=env, meanwhile=meanwhile)
+
+    return run
