@@ -40,6 +40,14 @@ class Launcher(NamedTuple):
             command += ["-machinefile", hostfile]
         return [*command, *options, *program]
 
+    def options_for_this_host(self) -> list[str]:
+        """Stay here even inside a batch allocation, and bind to no core, since other jobs may run alongside."""
+        return {
+            OPEN_MPI: ["--host", "localhost", "--bind-to", "none"],
+            INTEL_MPI: ["-bootstrap", "fork", "-hosts", "localhost", "-genv", "I_MPI_PIN", "0"],
+            MPICH: ["-launcher", "fork", "-hosts", "localhost"],
+        }.get(self.family or "", [])
+
     def environment(self, *, allow_root: bool = False) -> dict[str, str]:
         """This process's environment, made fit for starting a new job."""
         environment = without_launcher(os.environ)
