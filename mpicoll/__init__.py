@@ -9,6 +9,9 @@ from mpicoll.errors import LaunchError as LaunchError
 from mpicoll.errors import MismatchError as MismatchError
 from mpicoll.errors import RankError as RankError
 from mpicoll.errors import StrategyError as StrategyError
+from mpicoll.failure.process import install_hooks
+
+install_hooks()  # now, because a rank can fail before it makes its first communicator
 
 __version__ = "0.1.0"
 
@@ -16,9 +19,11 @@ __version__ = "0.1.0"
 _HOMES = {
     "Communicator": "communicator",
     "world": "communicator",
+    "Tree": "algorithms.choice",
 }
 
 if TYPE_CHECKING:
+    from mpicoll.algorithms.choice import Tree as Tree
     from mpicoll.communicator import Communicator as Communicator
     from mpicoll.communicator import world as world
 

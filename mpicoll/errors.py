@@ -19,6 +19,18 @@ class MismatchError(Error):
     """The ranks made different calls. No output was touched, and the communicator still works."""
 
 
+class ValueMismatchError(MismatchError, ArgumentValueError):
+    """Some ranks, but not all, passed a bad value."""
+
+
+class TypeMismatchError(MismatchError, ArgumentTypeError):
+    """Some ranks, but not all, passed an argument of a bad type."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """A rank could not allocate what the call needs. No output was touched, and the communicator still works."""
+
+
 class CollectiveTimeout(Error, TimeoutError):
     """A wait outlasted the communicator's timeout. `missing` lists the ranks that never arrived."""
 
@@ -30,9 +42,9 @@ class CollectiveTimeout(Error, TimeoutError):
 class RankError(Error):
     """Another rank, `rank`, raised an exception or exited."""
 
-    def __init__(self, message: str, rank: int = -1) -> None:
+    def __init__(self, message: str, rank: int = -1, exit_status: int | None = None) -> None:
         super().__init__(message)
-        self.rank = rank
+        self.rank, self.exit_status = rank, exit_status
 
 
 class LaunchError(Error):

@@ -44,11 +44,14 @@ def prove(collective: str, builder: Builder, size: int, root: int, ordered: bool
         for rank, schedule in enumerate(schedules)
     ]
     _run(ranks)
-    origin = {block: rank for rank, held in enumerate(holdings) for block in held}
     for state in ranks:
         for block in pattern.wants(state.rank, size, root, blocks):
             value = state.value(state.rank, block, Form.FINAL)
-            expected = tuple(range(pattern.inputs(state.rank, size))) if pattern.inputs else (origin[block],)
+            expected = (
+                tuple(range(pattern.inputs(state.rank, size)))
+                if pattern.inputs
+                else (pattern.origin(block, size, root),)
+            )
             if (value if ordered else tuple(sorted(value))) != expected:
                 raise Flaw(f"rank {state.rank} ends with {value} in block {block}, not {expected}")
 

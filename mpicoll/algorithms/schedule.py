@@ -56,6 +56,8 @@ class Pattern(NamedTuple):
     inputs: Callable[[int, int], int] | None = None
     # Whether the data is one vector that an algorithm may cut as it likes. Otherwise a block belongs to a rank.
     free_cut: bool = False
+    # For a collective that only moves data, the rank that holds a block, given (block, size, root).
+    origin: Callable[[int, int, int], int] = lambda block, size, root: root
 
 
 def _every(rank: int, size: int, root: int, blocks: int) -> range:
@@ -79,13 +81,14 @@ PATTERNS = {
         _every, lambda rank, size, root, blocks: range(blocks if rank else 0), lambda rank, size: rank, free_cut=True
     ),
     "broadcast": Pattern(_every_on_root, _every, free_cut=True),
-    "allgather": Pattern(_own, _every),
-    "gather": Pattern(_own, _every_on_root),
+    "allgather": Pattern(_own, _every, origin=lambda block, size, root: block),
+    "gather": Pattern(_own, _every_on_root, origin=lambda block, size, root: block),
     "scatter": Pattern(_every_on_root, _own),
     # Block s * size + d goes from rank s to rank d.
     "alltoall": Pattern(
         lambda rank, size, root, blocks: range(rank * size, (rank + 1) * size),
         lambda rank, size, root, blocks: range(rank, size * size, size),
+        origin=lambda block, size, root: block // size,
     ),
 }
 

@@ -70,7 +70,7 @@ def _share(value: int) -> int:
 def replay(state: int, arguments: int, count: int) -> int:
     """`replay(x, out, *options)`: the call's result, or `NotImplemented` if it must go through Python."""
     node = node_at(array_at(state).data)
-    found = 0 if node.busy or node.held else _find(node, _signature(node, arguments, count))
+    found = 0 if node.busy or node.held or node.outcome else _find(node, _signature(node, arguments, count))
     if found == 0:
         return _share(node.missed)
     job, result = job_at(found), raw.load(arguments + 8)
@@ -94,7 +94,7 @@ def replay(state: int, arguments: int, count: int) -> int:
     if outcome == AGREED:
         return result
     raw.decrease_references(result)
-    node.disagreed = outcome == DISAGREED
+    node.outcome = outcome
     return _share(node.missed) if outcome == DISAGREED else 0
 
 

@@ -24,7 +24,7 @@ _INTEGER_INSTRUCTIONS = {
     np.bitwise_or: "or_",
     np.bitwise_xor: "xor",
 }
-_BOOL_INSTRUCTIONS = {
+_BOOL_INSTRUCTIONS: dict[Any, str] = {
     **dict.fromkeys((np.logical_and, np.bitwise_and, np.minimum), "and_"),
     **dict.fromkeys((np.logical_or, np.bitwise_or, np.maximum), "or_"),
     np.bitwise_xor: "xor",

@@ -29,7 +29,7 @@ NODE = _record(
     "thread",  # CPython's thread state, while the GIL is released
     "busy",  # a replayed call is running
     "held",  # reasons, counted, for which calls must go through Python
-    "disagreed",  # a replayed call found that the ranks expected different things
+    "outcome",  # of a replayed call that did not agree, until Python has dealt with it
     "replays",  # address of the table of REPLAY
     "ndarray",  # Python objects
     "segment",

@@ -1,0 +1,160 @@
+"""broadcast, gather, allgather, scatter and alltoall."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from mpicoll.algorithms.choice import normalize
+from mpicoll.algorithms.schedule import split_evenly
+from mpicoll.calls.array_plan import ArrayPlan, elementwise_plan, with_shared_buffers
+from mpicoll.calls.description import Call, Plan, Request, as_axis, as_integer, as_rank, require_equal, require_fit
+from mpicoll.calls.parcel_plan import describe_parcels, plan_parcels
+from mpicoll.errors import ArgumentTypeError, ArgumentValueError, MismatchError
+from mpicoll.payloads import arrays
+from mpicoll.payloads.arrays import ArraySpec
+from mpicoll.payloads.parcels import ParcelSpec
+from mpicoll.reduction.types import native
+from mpicoll.transport.group import Group
+from mpicoll.transport.task import Matrix, Task
+
+
+def describe_movement(
+    group: Group, x: Any, out: Any, name: str, algorithm: Any, root: Any = 0, axis: Any = 0, counts: Any = None
+) -> Request:
+    options: dict[str, Any] = {}
+    if name in ("broadcast", "gather", "scatter"):
+        options["root"] = as_rank("root", root, group.size)
+    if name in ("gather", "allgather", "scatter"):
+        options["axis"] = as_integer("axis", axis)
+    options["algorithm"] = normalize(algorithm)
+    is_root = options.get("root", group.rank) == group.rank
+    output = arrays.as_output(out) if is_root or name != "gather" else None
+    call = Call(name, tuple(options.items()), out=None if output is None else arrays.describe(output))
+    if not is_root and name != "gather":
+        # A receiver need pass nothing. An array that it does pass says what it expects.
+        expects = ArraySpec(x.shape, x.dtype) if name == "broadcast" and isinstance(x, np.ndarray) else None
+        return Request(call._replace(x=expects), plan_movement, None, output)
+    array = arrays.as_array(x)
+    if array is None or array.dtype.hasobject:
+        return describe_parcels(
+            group, Request(call, plan_movement, x if array is None or name == "broadcast" else array, output)
+        )
+    call = call._replace(
+        x=arrays.describe(array, isinstance(x, arrays.SCALAR_TYPES)), overlap=arrays.overlap(array, output)
+    )
+    if name == "alltoallv":
+        call = call._replace(detail=_as_counts(counts, array.shape, group.size))
+    return Request(call, plan_movement, array, output)
+
+
+def _as_counts(counts: Any, shape: tuple[int, ...], size: int) -> tuple[int, ...]:
+    rows = tuple(as_integer("each of counts", count) for count in counts)
+    if len(rows) != size or min(rows) < 0 or sum(rows) != shape[as_axis(0, shape)]:
+        raise ArgumentValueError(f"counts must be {size} lengths that add up to the {shape[0]} rows of x, not {rows}")
+    return rows
+
+
+def plan_movement(group: Group, calls: list[Call], digest: int) -> Plan:
+    options = dict(calls[0].options)
+    has_one_sender = calls[0].name in ("broadcast", "scatter")
+    senders = [calls[options["root"]]] if has_one_sender else calls
+    require_equal("the kind of value that they pass", (type(call.x) for call in senders))
+    if isinstance(senders[0].x, ParcelSpec):
+        return plan_parcels(group, calls, digest)
+    return _PLANNERS[calls[0].name](_Planning(group, calls, digest, options))
+
+
+class _Planning:
+    def __init__(self, group: Group, calls: list[Call], digest: int, options: dict[str, Any]) -> None:
+        self.group, self.calls, self._digest = group, calls, digest
+        self.root, self.axis, self._algorithm = options.get("root", 0), options.get("axis", 0), options["algorithm"]
+
+    def check_out(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        out = self.calls[self.group.rank].out
+        require_fit(out, shape)
+        check_out_dtype(out, dtype)
+
+    def plan(
+        self, task: Task, shape: tuple[int, ...] | None, dtype: np.dtype, axis: int = 0, scalar: bool = False
+    ) -> ArrayPlan:
+        task = task._replace(root=self.root, algorithm=self._algorithm)
+        if not axis:
+            task = with_shared_buffers(self.group, task, self.calls, dtype)
+        return ArrayPlan(self.group.job(task, self._digest), dtype, shape, dtype, task.pattern.free_cut, axis, scalar)
+
+    def rows(self) -> tuple[list[int], tuple[int, ...], int, np.dtype]:
+        """Each rank's length along the axis, the other lengths, the axis, and the dtype of the concatenation."""
+        shapes = [call.x.shape or (1,) for call in self.calls]
+        require_equal("the number of dimensions", map(len, shapes))
+        axis = as_axis(self.axis, shapes[0])
+        require_equal(f"shape, apart from axis {axis}", (shape[:axis] + shape[axis + 1 :] for shape in shapes))
+        dtype = arrays.common_dtype([call.x for call in self.calls])
+        if dtype is None:
+            raise MismatchError("the ranks differ in dtype")
+        return [shape[axis] for shape in shapes], shapes[0][:axis] + shapes[0][axis + 1 :], axis, dtype
+
+
+def check_out_dtype(out: ArraySpec | None, dtype: np.dtype) -> None:
+    if out and native(out.dtype) != native(dtype):
+        raise ArgumentTypeError(f"out has dtype {out.dtype}, but what arrives is {dtype}")
+
+
+def _plan_broadcast(planning: _Planning) -> Plan:
+    sent = planning.calls[planning.root].x
+    expected = [call.x for call in planning.calls if call.x]
+    require_equal("shape (a receiver may pass no x)", (spec.shape for spec in expected))
+    require_equal("dtype (a receiver may pass no x)", (native(spec.dtype) for spec in expected))
+    planning.calls = [
+        call if rank == planning.root else call._replace(x=None) for rank, call in enumerate(planning.calls)
+    ]
+    dtype = arrays.canonical(sent.dtype)
+    planning.check_out(sent.shape, dtype)
+
+    def plan_for(shape: tuple[int, ...]) -> ArrayPlan:
+        return planning.plan(Task.of("broadcast", [prod(shape) * dtype.itemsize]), shape, dtype, scalar=sent.scalar)
+
+    return elementwise_plan(planning.calls, sent.shape, dtype.itemsize, plan_for)
+
+
+def _plan_gather(planning: _Planning) -> Plan:
+    name = planning.calls[0].name
+    rows, others, axis, dtype = planning.rows()
+    shape = (*others[:axis], sum(rows), *others[axis:])
+    planning.check_out(shape, dtype)
+    task = Task.of(name, [count * prod(others) * dtype.itemsize for count in rows])
+    return planning.plan(
+        task, shape if name == "allgather" or planning.group.rank == planning.root else None, dtype, axis
+    )
+
+
+def _plan_scatter(planning: _Planning) -> Plan:
+    sent = planning.calls[planning.root].x
+    axis, dtype = as_axis(planning.axis, sent.shape), arrays.canonical(sent.dtype)
+    rows = split_evenly(sent.shape[axis], planning.group.size)
+    shape = (*sent.shape[:axis], rows[planning.group.rank], *sent.shape[axis + 1 :])
+    planning.check_out(shape, dtype)
+    row_bytes = prod(sent.shape[:axis] + sent.shape[axis + 1 :]) * dtype.itemsize
+    return planning.plan(Task.of("scatter", [count * row_bytes for count in rows]), shape, dtype, axis)
+
+
+def _plan_alltoall(planning: _Planning) -> Plan:
+    size, calls = planning.group.size, planning.calls
+    as_axis(0, calls[planning.group.rank].x.shape)
+    rows, others, _, dtype = planning.rows()
+    splits = {count: split_evenly(count, size) for count in set(rows)} if calls[0].detail is None else {}
+    counts: list[Sequence[int]] = [call.detail or splits[count] for call, count in zip(calls, rows, strict=True)]  # type: ignore[misc]
+    shape = (sum(row[planning.group.rank] for row in counts), *others)
+    planning.check_out(shape, dtype)
+    return planning.plan(Matrix(counts, prod(others) * dtype.itemsize).task(), shape, dtype)
+
+
+_PLANNERS: dict[str, Callable[[_Planning], Plan]] = {
+    "broadcast": _plan_broadcast,
+    "gather": _plan_gather,
+    "allgather": _plan_gather,
+    "scatter": _plan_scatter,
+    "alltoall": _plan_alltoall,
+    "alltoallv": _plan_alltoall,
+}

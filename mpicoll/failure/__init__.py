@@ -1,0 +1,1 @@
+"""What turns a failure on one rank into an error on the others."""

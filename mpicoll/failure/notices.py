@@ -1,0 +1,79 @@
+"""What ranks tell each other outside any collective. Notices from one rank arrive in the order sent."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from mpicoll.errors import Error
+
+GuardId = tuple[int, int, int]  # the group's context, its resets, and its guards since the last of them
+
+
+class Exit(NamedTuple):
+    """The sender's process is ending."""
+
+    status: int | None
+    rounds: dict[int, int]  # by context: how many agreements it took part in
+
+
+class Question(NamedTuple):
+    """How far have you got in this group?"""
+
+    context: int
+
+
+class Answer(NamedTuple):
+    context: int
+    rounds: int
+    location: str
+
+
+class Broken(NamedTuple):
+    """The sender can no longer keep in step with this group."""
+
+    context: int
+    error: Error
+
+
+class LeftGuard(NamedTuple):
+    """The sender has left a guard that failed."""
+
+    context: int
+    guard: GuardId
+    summary: str | None  # of its exception, unless that only reported another rank's
+    traceback: str
+    tags: dict[int, int]  # by context: its new tags for the groups to be reset
+
+
+@dataclass
+class Letter:
+    """A point-to-point message. A large payload follows it under `payload_tag`."""
+
+    context: int
+    tag: int
+    guards: tuple[GuardId, ...]  # that the sender was in
+    description: Any
+    payload_bytes: int
+    enclosed: bytes = b""
+    payload_tag: int | None = None
+    arrival: Any = None  # where the receiver is putting that payload, and its requests
+
+
+@dataclass
+class Mailbox:
+    """What has arrived for one group, by sender's rank in the fabric. It can fill before this rank has the group."""
+
+    broken: Error | None = None
+    answers: dict[int, Answer] = field(default_factory=dict)
+    left_guard: dict[GuardId, dict[int, LeftGuard]] = field(default_factory=lambda: defaultdict(dict))
+    letters: dict[tuple[int, int], deque[Letter]] = field(default_factory=lambda: defaultdict(deque))
+
+    def deliver(self, sender: int, notice: Answer | Broken | LeftGuard | Letter) -> None:
+        if isinstance(notice, Letter):
+            self.letters[sender, notice.tag].append(notice)
+        elif isinstance(notice, Answer):
+            self.answers[sender] = notice
+        elif isinstance(notice, LeftGuard):
+            self.left_guard[notice.guard][sender] = notice
+        elif self.broken is None:
+            self.broken = notice.error

@@ -1,0 +1,139 @@
+"""The ends of a rank's process: an uncaught exception, an exit, a fork. The hooks do nothing until MPI is running."""
+
+import atexit
+import gc
+import io
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, NoReturn
+
+from mpicoll.errors import RankError
+
+_SECONDS_FOR_OUTPUT = 0.25  # for the launcher to pass on what was printed, and for waiting ranks to flush theirs
+
+at_exit: list[Callable[[], None]] = []  # run while MPI still works, and never in a forked child
+at_fork: list[Callable[[], None]] = []  # run in a forked child
+this_thread = threading.local()  # `.communicates` is set once a thread has made a call
+forked = False
+exit_status: int | None = None
+
+
+def note_exit_status(code: object) -> None:
+    """Record the argument of the `SystemExit` that is ending this process, which Python shows to no exit handler."""
+    global exit_status
+    exit_status = 0 if code is None else code if isinstance(code, int) else 1
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
+def say(text: str) -> None:
+    """Write to standard error in one piece, so that ranks' lines do not mingle."""
+    with suppress(AttributeError, OSError, ValueError):
+        sys.stderr.write(f"mpicoll: {text}\n")
+    flush_output()
+
+
+def _running_mpi() -> Any:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
+
+
+def _job() -> Any:
+    """The world, if this process is one of several ranks."""
+    mpi = None if forked else _running_mpi()
+    return mpi.COMM_WORLD if mpi and mpi.COMM_WORLD.size > 1 else None
+
+
+def _flush_files() -> None:
+    """Do what the interpreter's shutdown, which is about to be skipped, would do for open files."""
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with suppress(Exception):
+                candidate.flush()
+
+
+def _end_job(error: BaseException | None) -> NoReturn:
+    status = 130 if isinstance(error, KeyboardInterrupt) else 1
+    if isinstance(error, RankError) and error.exit_status:
+        status = error.exit_status % 256 or 1
+    try:
+        _flush_files()
+        time.sleep(_SECONDS_FOR_OUTPUT)
+    finally:
+        _job().Abort(status)
+        os._exit(status)
+
+
+def _report(error: BaseException | None, where: str = "") -> None:
+    import traceback
+
+    text = "".join(traceback.format_exception(error)).rstrip()
+    say(f"uncaught exception on rank {_job().rank} of {_job().size}{where}, so the job is ending\n{text}")
+
+
+def _before_exit() -> None:
+    if forked:
+        if _running_mpi():  # mpi4py would now finalize MPI on the parent's behalf
+            _flush_files()
+            os._exit(1 if _uncaught_exception() else exit_status or 0)
+    elif _job() and (error := _uncaught_exception()):  # another hook replaced ours, and has printed it
+        say(f"uncaught exception on rank {_job().rank} of {_job().size}, so the job is ending")
+        _end_job(error)
+    elif _running_mpi():
+        for callback in at_exit:
+            callback()
+
+
+def _uncaught_exception() -> BaseException | None:
+    trace = getattr(sys, "last_traceback", None)
+    # pytest and interactive sessions set these too, for exceptions that they went on from.
+    reached_the_top = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    return sys.last_value if reached_the_top else None
+
+
+def _after_fork() -> None:
+    global forked
+    if not _running_mpi():
+        return
+    forked, plain_exit = True, sys.exit
+
+    def exit_with_note(code: Any = None) -> NoReturn:
+        note_exit_status(code)
+        plain_exit(code)
+
+    sys.exit = exit_with_note
+    for callback in at_fork:
+        callback()
+
+
+def install_hooks() -> None:
+    earlier_hook, earlier_thread_hook = sys.excepthook, threading.excepthook
+
+    def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if not _job():
+            return earlier_hook(kind, error, trace)
+        try:
+            _report(error)
+            if earlier_hook is not sys.__excepthook__:
+                earlier_hook(kind, error, trace)
+        finally:
+            _end_job(error)
+
+    def on_thread_exception(event: threading.ExceptHookArgs) -> None:
+        if _job() and hasattr(this_thread, "communicates") and event.exc_type is not SystemExit:
+            _report(event.exc_value, f", in thread {threading.current_thread().name}")
+            _end_job(event.exc_value)
+        earlier_thread_hook(event)
+
+    sys.excepthook, threading.excepthook = on_exception, on_thread_exception
+    atexit.register(_before_exit)
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,123 @@
+"""A wait that has gone on for a while: it sleeps, looks for failures, and says who is late."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from mpicoll.errors import ArgumentValueError, CollectiveTimeout, RankError, name_ranks
+from mpicoll.failure import process
+from mpicoll.failure.guard import raise_if_guard_failed
+from mpicoll.failure.location import locate
+from mpicoll.failure.notices import Question
+from mpicoll.transport.fabric import poll_all
+
+if TYPE_CHECKING:
+    from mpicoll.transport.group import Group
+
+_SECONDS_AWAKE = 0.005
+_LONGEST_SLEEP = 0.002
+_SECONDS_TO_STALL = 0.05
+_SECONDS_TO_ANSWER = 0.4
+_reported: set[str] = set()
+
+
+def seconds_to_report() -> float:
+    text = os.environ.get("MPICOLL_REPORT_AFTER") or "30"
+    try:
+        return float(text)
+    except ValueError:
+        raise ArgumentValueError(f"MPICOLL_REPORT_AFTER must be a number of seconds, not {text!r}") from None
+
+
+class Wait:
+    """Call `idle` until the awaited thing happens. On its own, this is the wait for a new communicator."""
+
+    def __init__(self, timeout: float | None, report_after: float) -> None:
+        self._timeout, self._started, self._stalled = timeout, time.monotonic(), False
+        self._patience = report_after if timeout is None else timeout
+
+    def idle(self) -> None:
+        poll_all()
+        waited = time.monotonic() - self._started
+        self._look_for_failures(waited > _SECONDS_TO_STALL)
+        if waited > _SECONDS_TO_STALL and not self._stalled:
+            self._stalled = True
+            process.flush_output()
+        if waited > self._patience and (late := self._who_is_late(waited)):
+            self._complain(*late)
+        if waited > _SECONDS_AWAKE:
+            time.sleep(min(waited / 100, _LONGEST_SLEEP))
+        else:
+            os.sched_yield()
+
+    def _look_for_failures(self, stalled: bool) -> None:
+        raise_if_guard_failed(None)
+
+    def _who_is_late(self, waited: float) -> tuple[str, list[int], bool] | None:
+        """What to say, the missing ranks, and whether this rank is the one to say it. None if not known yet."""
+        return "some rank has not made the same call, which every rank of the MPI communicator must", [], True
+
+    def _complain(self, finding: str, missing: list[int], speaks: bool) -> None:
+        location = locate()
+        if self._timeout is not None:
+            self._time_out(CollectiveTimeout(f"{location} timed out after {self._timeout:g} s: {finding}", missing))
+        if speaks and location.place not in _reported:
+            _reported.add(location.place)
+            process.say(f"{location} is still waiting after {self._patience:g} s: {finding}")
+        self._patience = float("inf")
+
+    def _time_out(self, error: CollectiveTimeout) -> NoReturn:
+        raise error
+
+
+class GroupWait(Wait):
+    """A wait for the ranks that `needs` lists, or else for all to reach the current collective."""
+
+    def __init__(self, group: "Group", needs: Callable[[], Sequence[int]] | None = None, sending: bool = False) -> None:
+        super().__init__(group.timeout, group.report_after)
+        self._group, self._needs, self._sending = group, needs, sending
+        self._asked_at: float | None = None
+
+    def _candidates(self) -> Sequence[int]:
+        return self._needs() if self._needs else [rank for rank in range(self._group.size) if rank != self._group.rank]
+
+    def _look_for_failures(self, stalled: bool) -> None:
+        group = self._group
+        group.check()
+        if stalled:
+            # A rank that we need may itself be stuck in a large send to us.
+            group.post.accept_early(range(group.size) if self._sending else self._candidates())
+        for rank in self._candidates() if group.fabric.exits else ():
+            left = group.fabric.exits.get(group.members[rank])
+            if left and (self._needs or left.rounds.get(group.context, 0) < group.rounds):
+                status = "" if left.status is None else f" with status {left.status}"
+                count = "" if self._needs else f", collective call {group.calls} on this communicator"
+                message = f"rank {rank} exited{status} while rank {group.rank} was waiting for it in {locate()}{count}"
+                raise RankError(message, rank, left.status)
+
+    def _who_is_late(self, waited: float) -> tuple[str, list[int], bool] | None:
+        """Asks every rank, since the one waited on may only be waiting too. A rank that is not in a wait is silent."""
+        group, candidates = self._group, self._candidates()
+        if self._asked_at is None:
+            self._asked_at = waited
+            group.mailbox.answers.clear()
+            for rank in candidates:
+                group.fabric.post(group.members[rank], Question(group.context))
+        answers = {rank: group.mailbox.answers.get(group.members[rank]) for rank in candidates}
+        if None in answers.values() and waited < self._asked_at + _SECONDS_TO_ANSWER:
+            return None
+        missing = [
+            rank for rank, answer in answers.items() if self._needs or not answer or answer.rounds < group.rounds
+        ]
+        elsewhere: dict[str, list[int]] = {}
+        for rank in missing:
+            if answer := answers[rank]:
+                elsewhere.setdefault(answer.location, []).append(rank)
+        finding = f"{name_ranks(missing)} never arrived" if missing else "all ranks arrived, but no data is moving"
+        finding += "".join(f"\n  {name_ranks(ranks)}: in {location}" for location, ranks in elsewhere.items())
+        return finding, missing, bool(self._needs) or set(range(group.rank)) <= set(missing)
+
+    def _time_out(self, error: CollectiveTimeout) -> NoReturn:
+        self._group.break_off(error)
+        raise error

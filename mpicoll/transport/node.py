@@ -1,0 +1,84 @@
+"""One rank's end of a node's shared workspace, and its table of calls that replay without Python."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mpicoll import native
+from mpicoll.native import layout
+from mpicoll.transport.segment import Segment, share
+
+_SPINS = 1000
+_STEPS_PER_RESET = 1 << 44
+
+# Indexes into `Node.words`, which is much quicker to reach from Python than a NumPy record.
+ROUNDS, BUSY, HELD, OUTCOME, IDLES = map(
+    (layout.NODE.names or ()).index, ("rounds", "busy", "held", "outcome", "idles")
+)
+
+
+def new_record(dtype: np.dtype, **fields: int) -> np.ndarray:
+    return np.array(tuple(fields.get(name, 0) for name in dtype.names or ()), dtype)
+
+
+class Node:
+    def __init__(
+        self, rank: int, size: int, exchange: Callable[[Any], list[Any]], idle: Callable[[], None], crowded: bool
+    ) -> None:
+        from mpicoll.native.elementwise import copy_kernel
+
+        self.rank, self.size = rank, size
+        self.buffer_bytes = min(max(size, 8), 256) * (32 << 10)  # a rank has two, each with a slice for every rank
+        # The flags follow the last rank's buffers.
+        flag_bytes = (2 * size + 1) * layout.FLAG_BYTES
+        self._segment = share(
+            rank, [2 * self.buffer_bytes] * (size - 1) + [2 * self.buffer_bytes + flag_bytes], exchange
+        )
+        self.buffers = self._segment.address
+        self.flags = self.buffers + 2 * size * self.buffer_bytes
+        self._idle = idle
+        self._addresses = np.zeros(2 * size + 8, np.int64)
+        self._replays = np.zeros(layout.REPLAY_SLOTS, layout.REPLAY)
+        self._kept: list[object] = []
+        self._record = new_record(
+            layout.NODE,
+            rank=rank,
+            size=size,
+            flags=self.flags,
+            given_up=self.flags + 2 * size * layout.FLAG_BYTES,
+            spins=0 if crowded else _SPINS,
+            addresses=native.address_of(self._addresses),
+            copy=copy_kernel(),
+            idle=id(idle),
+            replays=native.address_of(self._replays),
+            ndarray=id(np.ndarray),
+            segment=id(Segment),
+            none=id(None),
+            missed=id(NotImplemented),
+        )
+        self.words = self._record.reshape(1).view(np.int64).data
+        self.run, self.replay, self._signature = (
+            native.builtin(name, self._record) for name in ("run", "replay", "signature")
+        )
+
+    def remember(self, job: np.ndarray, owner: object, x: Any, out: Any, *options: object) -> None:
+        """Make `replay` run this job for arguments like these. `owner` keeps the job's memory alive."""
+        if len(self._kept) >= layout.REPLAY_SLOTS // 2:
+            self.forget()
+            self._kept.clear()
+        signature = self._signature(x, out, *options)
+        slot = (signature >> 1) % layout.REPLAY_SLOTS
+        while self._replays["signature"][slot] not in (0, signature):
+            slot = (slot + 1) % layout.REPLAY_SLOTS
+        self._replays[slot] = signature, native.address_of(job)
+        # The signature holds these objects' addresses, which must not pass to others.
+        self._kept.append((owner, getattr(x, "dtype", None), getattr(out, "dtype", None), options))
+
+    def forget(self) -> None:
+        self._replays.fill(0)
+
+    def reset(self, resets: int) -> None:
+        """Leave every step of the past behind. All ranks must be out of the driver."""
+        self._record["step"] = self._record["first_step"] = resets * _STEPS_PER_RESET
+        self._record["rounds"] = self._record["outcome"] = 0

@@ -1,0 +1,184 @@
+"""Prepares a task for the compiled node driver. All ranks choose alike, from the task alone."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from mpicoll import native
+from mpicoll.algorithms.schedule import split_evenly
+from mpicoll.native import layout
+from mpicoll.reduction.kernels import Combiner
+from mpicoll.reduction.types import Form
+from mpicoll.transport.node import Node, new_record
+from mpicoll.transport.task import Disagreed, Task
+
+_LINE = 64
+_PIECE_BYTES = 128 << 10
+_WHOLE_BYTES = 8 << 10  # the most that a rank reads from the others before slicing, with its second wait, pays
+_IN_PLACE_BYTES = 8 << 10  # the least for which saving a copy pays for a closing wait
+
+Fields = dict[str, Any]
+
+
+class NodeJob:
+    def __init__(self, node: Node, table: Sequence[Any] = (), **fields: int) -> None:
+        self._run, self._table = node.run, np.array(table, np.int64)
+        self.record = new_record(layout.JOB, table=native.address_of(self._table), entries=len(table), **fields)
+
+    @classmethod
+    def meeting(cls, node: Node) -> "NodeJob":
+        """A job that only agrees."""
+        return cls(node, method=layout.WHOLE, steps=1)
+
+    def run(self, source: np.ndarray | None, output: np.ndarray | None) -> None:
+        if self._run(self.record, source, output):
+            raise Disagreed
+
+    def allocate_with(self, allocate: Callable[[], np.ndarray]) -> None:
+        self._allocate = allocate
+        self.record["allocate"] = id(allocate)
+
+
+def node_job(node: Node, task: Task, digest: int) -> NodeJob | None:
+    """None if the task's kernels cannot be compiled."""
+    if task.combiner and not task.combiner.address((Form.RAW,) * node.size, (Form.FINAL,)):
+        return None
+    fields: Fields = {
+        "digest": digest,
+        "source_size": task.itemsize(Form.RAW),
+        "output_size": task.itemsize(Form.FINAL),
+        "source_bytes": task.length(task.holds(node.rank, node.size)) * task.itemsize(Form.RAW),
+        "output_bytes": task.length(task.wants(node.rank, node.size)) * task.itemsize(Form.FINAL),
+        "buffers": node.buffers,
+        "buffer_bytes": node.buffer_bytes,
+    }
+    widest = task.widest * task.itemsize(Form.RAW)
+    in_place = task.shared_sources is not None and widest >= _IN_PLACE_BYTES
+    if task.combiner is None:
+        fields |= _move_in_place(node, task) if in_place else _move(node, task)
+    elif in_place and (method := _reduce_in_place(node, task, task.combiner)):
+        fields |= method
+    elif _slicing_pays(task, node.size, widest):
+        fields |= _reduce_sliced(node, task, task.combiner)
+    else:
+        fields |= _reduce_whole(node, task, task.combiner)
+    if widest <= layout.INLINE_BYTES and fields["method"] in (layout.WHOLE, layout.MOVE):
+        fields |= {"buffers": node.flags + layout.FLAG.itemsize, "buffer_bytes": layout.FLAG_BYTES}
+    return NodeJob(node, **fields)
+
+
+def _pieces(length: int, piece: int) -> int:
+    return max(1, -(-length // piece))
+
+
+def _inputs(task: Task, rank: int, size: int) -> int:
+    return task.pattern.inputs(rank, size) if task.pattern.inputs and task.wants(rank, size) else 0
+
+
+def _kernel(combiner: Combiner, sources: int, targets: int = 1) -> int:
+    return (combiner.address((Form.RAW,) * sources, (Form.FINAL,) * targets) or 0) if sources else 0
+
+
+def _slicing_pays(task: Task, size: int, source_bytes: int) -> bool:
+    if task.collective == "reduce_scatter":
+        return True
+    shares_work = task.collective == "allreduce" or (task.collective == "reduce" and size > 2)
+    return shares_work and source_bytes * (size - 1) > _WHOLE_BYTES
+
+
+def _reduce_whole(node: Node, task: Task, combiner: Combiner) -> Fields:
+    piece, sources = _PIECE_BYTES // task.itemsize(Form.RAW), _inputs(task, node.rank, node.size)
+    readers = [peer for peer in range(node.size) if peer != node.rank and _inputs(task, peer, node.size) > node.rank]
+    return {
+        "method": layout.WHOLE,
+        "steps": _pieces(task.widest, piece),
+        "piece": piece,
+        "count": task.widest,
+        "kernel": _kernel(combiner, sources),
+        "sources": sources,
+        "shares": bool(readers),
+    }
+
+
+def _slice_bounds(task: Task, size: int) -> list[int]:
+    if not task.pattern.free_cut:
+        return [0, *accumulate(task.lengths)]
+    # Whole cache lines, so that two ranks never write to the same one.
+    return [
+        min(lines * _LINE, task.widest) for lines in (0, *accumulate(split_evenly(_pieces(task.widest, _LINE), size)))
+    ]
+
+
+def _reduce_sliced(node: Node, task: Task, combiner: Combiner) -> Fields:
+    bounds, collects = _slice_bounds(task, node.size), task.pattern.free_cut
+    slice_bytes = min(_PIECE_BYTES, node.buffer_bytes // node.size) // _LINE * _LINE
+    piece = slice_bytes // max(task.itemsize(Form.RAW), task.itemsize(Form.FINAL))
+    wanted = bool(task.wants(node.rank, node.size))
+    shares = collects and not (task.collective == "reduce" and wanted)
+    return {
+        "method": layout.SLICED,
+        "table": bounds,
+        "steps": _pieces(max(map(int.__sub__, bounds[1:], bounds)), piece) + collects,
+        "piece": piece,
+        "slice_bytes": slice_bytes,
+        "kernel": _kernel(combiner, node.size, shares + wanted),
+        "sources": node.size,
+        "shares": shares,
+        "collects": collects and wanted,
+        "output_start": 0 if collects else bounds[node.rank],
+    }
+
+
+def _reduce_in_place(node: Node, task: Task, combiner: Combiner) -> Fields | None:
+    sources, outputs = task.shared_sources or (), task.shared_outputs
+    if task.collective == "allreduce" and outputs:  # each rank reduces a slice, straight into every output
+        start, stop = _slice_bounds(task, node.size)[node.rank : node.rank + 2]
+        targets = [output + start * task.itemsize(Form.FINAL) for output in outputs]
+    elif task.collective == "allreduce" and node.size > 2:
+        return None  # every rank would read every input
+    else:
+        start, stop = (
+            (0, task.widest) if task.pattern.free_cut else _slice_bounds(task, node.size)[node.rank : node.rank + 2]
+        )
+        sources, targets = sources[: _inputs(task, node.rank, node.size)], [0]
+    return {
+        "method": layout.IN_PLACE,
+        "table": [source + start * task.itemsize(Form.RAW) for source in sources] + targets,
+        "count": stop - start,
+        "kernel": _kernel(combiner, len(sources), len(targets)),
+    }
+
+
+def _window(task: Task, rank: int, size: int) -> tuple[int, int]:
+    """The stretch of a rank's source that others read: where it starts, and its length."""
+    holds = task.holds(rank, size)
+    if len(holds) > 1:  # a block for each rank: starting after its own spreads the readers out
+        own = holds[rank]
+        return task.start_in_source(own + 1, rank, size), task.length(holds) - task.lengths[own]
+    return 0, 0 if size == 1 or (task.collective == "gather" and rank == task.root) else task.length(holds)
+
+
+def _move(node: Node, task: Task) -> Fields:
+    windows = [_window(task, rank, node.size) for rank in range(node.size)]
+    fields: Fields = {"table": []}
+    for read in task.reads(node.rank, node.size):
+        if read.peer == node.rank:
+            fields |= {"own_from": read.start, "own_to": read.target, "own_bytes": read.length}
+        else:
+            start = (read.start - windows[read.peer][0]) % task.length(task.holds(read.peer, node.size))
+            fields["table"].append(read._replace(start=start))
+    return fields | {
+        "method": layout.MOVE,
+        "steps": _pieces(max(length for _, length in windows), _PIECE_BYTES),
+        "piece": _PIECE_BYTES,
+        "window_start": windows[node.rank][0],
+        "window_bytes": windows[node.rank][1],
+    }
+
+
+def _move_in_place(node: Node, task: Task) -> Fields:
+    sources = task.shared_sources or ()
+    reads = [read._replace(start=sources[read.peer] + read.start) for read in task.reads(node.rank, node.size)]
+    return {"method": layout.MOVE_IN_PLACE, "table": reads}

@@ -1,0 +1,107 @@
+"""A collective on flat buffers, as the transports see it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from mpicoll.algorithms.choice import Algorithm
+from mpicoll.algorithms.schedule import PATTERNS, Pattern
+from mpicoll.reduction.kernels import Combiner
+from mpicoll.reduction.types import Form
+
+
+class Disagreed(Exception):
+    """The ranks expected different things, and all of them know it. No output has been touched."""
+
+
+class Job(Protocol):
+    """A task, prepared for one transport."""
+
+    def run(self, source: np.ndarray | None, output: np.ndarray | None) -> None:
+        """Agree on the digest, or raise `Disagreed`, then move the data between C-contiguous arrays.
+
+        They must not overlap, except that they may be the very same memory if the task's pattern has a free cut.
+        """
+
+
+class Read(NamedTuple):
+    """Bytes that go from `start` in a peer's source to `target` in this rank's output."""
+
+    peer: int
+    start: int
+    target: int
+    length: int
+
+
+class Task(NamedTuple):
+    collective: str  # a key of PATTERNS
+    lengths: Sequence[int]  # of each block, in elements if there is a combiner and in bytes otherwise
+    longest: int  # block
+    widest: int  # source, over all ranks
+    root: int = 0
+    algorithm: Algorithm = "auto"
+    combiner: Combiner | None = None
+    ordered: bool = False  # whether the combiner needs whole arrays, in rank order
+    shared_sources: Sequence[int] | None = None  # every rank's address, if all lie in memory that this rank can reach
+    shared_outputs: Sequence[int] | None = None
+
+    @classmethod
+    def of(cls, collective: str, lengths: Sequence[int]) -> "Task":
+        cut_by_origin = collective in ("gather", "allgather")
+        return cls(collective, lengths, max(lengths), max(lengths) if cut_by_origin else sum(lengths))
+
+    @property
+    def pattern(self) -> Pattern:
+        return PATTERNS[self.collective]
+
+    def itemsize(self, form: Form) -> int:
+        return self.combiner.itemsize(form) if self.combiner else 1
+
+    def holds(self, rank: int, size: int) -> range:
+        return self.pattern.holds(rank, size, self.root, len(self.lengths))
+
+    def wants(self, rank: int, size: int) -> range:
+        return self.pattern.wants(rank, size, self.root, len(self.lengths))
+
+    def length(self, blocks: range) -> int:
+        return sum(self.lengths[block] for block in blocks)
+
+    def start_in_source(self, block: int, rank: int, size: int) -> int:
+        return self.length(range(self.holds(rank, size).start, block))
+
+    def reads(self, rank: int, size: int) -> list[Read]:
+        """Where a rank's output comes from, when data only moves."""
+        reads, target = [], 0
+        for block in self.wants(rank, size):
+            if length := self.lengths[block]:
+                peer = self.pattern.origin(block, size, self.root)
+                reads.append(Read(peer, self.start_in_source(block, peer, size), target, length))
+                target += length
+        return reads
+
+
+class Matrix(Sequence[int]):
+    """The block lengths of an alltoall. Ranks that split alike can share a row, so it need not take size² memory."""
+
+    def __init__(self, rows: Sequence[Sequence[int]], unit: int = 1) -> None:
+        self._rows, self._unit = rows, unit
+
+    def __len__(self) -> int:
+        return len(self._rows) ** 2
+
+    def __getitem__(self, block: Any) -> Any:
+        sender, receiver = divmod(block, len(self._rows))
+        return self._rows[sender][receiver] * self._unit
+
+    def task(self) -> Task:
+        distinct = {id(row): row for row in self._rows}.values()
+        return Task("alltoall", self, max(map(max, distinct)) * self._unit, max(map(sum, distinct)) * self._unit)
+
+
+_NOTHING = np.empty(0, np.uint8)
+
+
+def as_bytes(array: np.ndarray | None) -> np.ndarray:
+    """A flat view of a C-contiguous array, which MPI takes whatever the dtype."""
+    return _NOTHING if array is None or not array.nbytes else array.reshape(-1).view(np.uint8)
