@@ -14,7 +14,8 @@ _WORD = ir.IntType(64)
 
 # Without reference counting or exceptions, the machine code needs nothing of Numba at run time.
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
-compiled = numba.njit(**OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True})
+_WITHOUT_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+compiled = numba.njit(**OPTIONS, **_WITHOUT_WRAPPERS)
 
 
 def _of_words(count: int, result: Any, emit: Callable[..., Any]) -> Any:
