@@ -18,6 +18,7 @@ __version__ = "0.1.0"
 # Loaded on first use, so that the commands and the pytest plugin start without NumPy.
 _HOMES = {
     "Communicator": "communicator",
+    "reduce_axis": "reduction.axis",
     "world": "communicator",
     "Tree": "algorithms.choice",
 }
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from mpicoll.algorithms.choice import Tree as Tree
     from mpicoll.communicator import Communicator as Communicator
     from mpicoll.communicator import world as world
+    from mpicoll.reduction.axis import reduce_axis as reduce_axis
 
 __all__ = ["CollectiveTimeout", "Error", "LaunchError", "MismatchError", "RankError", "StrategyError"]
 __all__ += _HOMES

@@ -41,6 +41,12 @@ store_release = _of_words(
 )
 
 
+def numbers_at(number: Any) -> Any:
+    """An intrinsic that views the memory at an address as a C array of a Numba type."""
+    pointer = numba.core.registry.cpu_target.target_context.get_value_type(number).as_pointer()
+    return _of_words(1, types.CPointer(number), lambda builder, address: builder.inttoptr(address, pointer))
+
+
 def record_at(dtype: np.dtype) -> Any:
     """An intrinsic that views the memory at an address as a record with named fields."""
     record = numba.from_dtype(dtype)

@@ -1,0 +1,191 @@
+"""Running totals whose accuracy does not decay, however many values go in.
+
+The arithmetic is elementwise and has no branches, and uses only operators, ufuncs, `np.where` and `np.full_like`. So
+the same code runs on NumPy and CuPy arrays, and writes machine code when it is given `native.vector.Vector`s.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from mpicoll.reduction.types import Reduction, kind
+
+State = tuple[Any, ...]
+_Item = TypeVar("_Item")
+
+GROUP = 16  # the most values that one `start` may be given, unless it is `Certified`'s
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_HUGE = 2.0**960  # 2**63 numbers below this cannot overflow
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """Combines values in `group`'s type, a few at a time, and the groups in `total`'s."""
+
+    reduction: Reduction
+    group: np.dtype
+    total: np.dtype
+    fields: ClassVar[int] = 1  # a state is this many numbers of type `total`
+
+    def start(self, values: Sequence[Any]) -> State:
+        op = self.reduction.op
+        widened = [value.astype(self.group) for value in values]
+        return (_pairwise(op.combine, [*map(op.before, widened)] if op.before else widened).astype(self.total),)
+
+    def merge(self, left: State, right: State) -> State:
+        return (self.reduction.op.combine(left[0], right[0]),)
+
+    def finish(self, state: State, count: Any) -> Any:
+        """The result, where the state stands for `count` values."""
+        total = state[0] if kind(self.total) in "fc" else state[0].astype(self.reduction.accumulator)
+        if self.reduction.op.averages:
+            total = (total - np.fmod(total, count)) // count if kind(total.dtype) in "iu" else total / count
+        return convert(total, self.reduction.result)
+
+
+class Compensated(Accumulator):
+    """A sum, and the sum of its rounding errors."""
+
+    fields = 2
+
+    def start(self, values: Sequence[Any]) -> State:
+        (total,) = super().start(values)
+        return total, np.full_like(total, 0)
+
+    def merge(self, left: State, right: State) -> State:
+        high, error = two_sum(left[0], right[0])
+        return high, left[1] + (right[1] + error)
+
+    def finish(self, state: State, count: Any) -> Any:
+        high, low = state
+        return super().finish((np.where(np.isfinite(low), high + low, high),), count)
+
+
+class Certified(Accumulator):
+    """A sum in two `float64`s, and a bound on what they have lost.
+
+    That nearly always settles how the true sum rounds. Where it does not, `finish` sets all the result's bits, which
+    is a NaN that it gives nowhere else, and the element must be summed again in digits.
+    """
+
+    fields = 3
+
+    def terms(self, value: Any) -> list[Any]:
+        """`float64`s whose sum is exactly what this input adds."""
+        source, before = self.reduction.source, self.reduction.op.before
+        if kind(source) in "iu" and source.itemsize == 8:
+            low = value & 0xFFFFFFFF
+            return [(value ^ low).astype(FLOAT64), low.astype(FLOAT64)]
+        return [before(value.astype(FLOAT64)) if before else value.astype(FLOAT64)]
+
+    def start(self, values: Sequence[Any]) -> State:
+        terms = [term for value in values for term in self.terms(value)]
+        low = doubt = np.full_like(terms[0], 0)
+        if self.reduction.source == FLOAT64:
+            # With huge terms left out nothing overflows, so an infinite sum is always the true answer.
+            for index, term in enumerate(terms):
+                huge = (np.abs(term) >= _HUGE) & np.isfinite(term)
+                terms[index], doubt = np.where(huge, 0, term), np.where(huge, np.inf, doubt)
+        high = terms[0]
+        for index, term in enumerate(terms[1:]):
+            high, error = two_sum(high, term)
+            if index == 0:
+                low = error
+            else:
+                low, lost = two_sum(low, error)
+                doubt = doubt + np.abs(lost)
+        return high, low, doubt
+
+    def merge(self, left: State, right: State) -> State:
+        high, error = two_sum(left[0], right[0])
+        low, lost = two_sum(right[1], error)
+        low, also_lost = two_sum(left[1], low)
+        return high, low, left[2] + (right[2] + (np.abs(lost) + np.abs(also_lost)))
+
+    def finish(self, state: State, count: Any) -> Any:
+        high, low = two_sum(state[0], state[1])
+        # Generous enough to cover the rounding of the bound itself, and of `low` plus or minus it.
+        margin = np.where(state[2] > 0, state[2] * 2 + np.abs(low) * 2.0**-51, 0)
+        below, above = (self._round(high, end, count) for end in (low - margin, low + margin))
+        settled = np.where(below == above, below, -1)
+        return np.where(np.isfinite(state[0]), settled, self.bits(state[0])).view(self.reduction.result)
+
+    @property
+    def rounds_twice(self) -> bool:
+        """Whether the sum is only on its way through `float64`, so that it must be rounded to odd there."""
+        return self.reduction.result != FLOAT64 and not self.reduction.op.averages
+
+    def bits(self, total: Any) -> Any:
+        """A `float64` as the result's bits. Every NaN gives the same ones."""
+        result = self.reduction.result
+        signed = np.dtype(f"i{result.itemsize}")
+        return np.where(
+            np.isnan(total), int(np.array(np.nan, result).view(signed)), convert(total, result).view(signed)
+        )
+
+    def _round(self, high: Any, low: Any, count: Any) -> Any:
+        total = _to_odd(*two_sum(high, low)) if self.rounds_twice else high + low
+        result = self.reduction.result
+        return convert(total / count if self.reduction.op.averages else total, result).view(f"i{result.itemsize}")
+
+
+def accumulator_for(reduction: Reduction, count: int) -> Accumulator:
+    """The cheapest way to reduce `count` values accurately."""
+    op, source, wide = reduction.op, reduction.source, reduction.accumulator
+    if not op.is_arithmetic or kind(source) in "mM":
+        return Accumulator(reduction, wide, wide)
+    if op.combine is np.add and kind(source) in "biu":
+        group, total = (_integer_for(reduction, terms) for terms in (min(count, GROUP), count))
+        if group is not None and total is not None:
+            return Accumulator(reduction, group, total)
+    if kind(wide) not in "fc":
+        return Accumulator(reduction, wide, wide)
+    total = np.promote_types(wide, FLOAT64)
+    if op.combine is np.add and total == wide and count > GROUP:
+        return Compensated(reduction, total, total)
+    if op.combine is np.add and source.itemsize < 4:
+        return Accumulator(reduction, wide, wide if count <= 4 * GROUP else total)
+    return Accumulator(reduction, total, total)
+
+
+def _integer_for(reduction: Reduction, terms: int) -> np.dtype | None:
+    """The narrowest integer type in which a sum of so many terms comes out right, if there is one."""
+    source, wide = reduction.source, reduction.accumulator
+    largest = 1 if kind(source) == "b" else max(np.iinfo(source).max, -np.iinfo(source).min)
+    bound = terms * largest ** (2 if reduction.op.before else 1)
+    for size in (1, 2, 4, 8):
+        candidate = np.dtype(f"{'i' if kind(source) == 'i' else 'u'}{size}")
+        if kind(wide) in "iu" and size >= wide.itemsize:
+            return wide
+        if bound <= np.iinfo(candidate).max:
+            return candidate
+    return None
+
+
+def two_sum(left: Any, right: Any) -> tuple[Any, Any]:
+    """The rounded sum, and exactly what the rounding lost (Knuth)."""
+    total = left + right
+    from_right = total - left
+    return total, (left - (total - from_right)) + (right - from_right)
+
+
+def convert(total: Any, dtype: np.dtype) -> Any:
+    """`astype`, rounding only once where the way to a narrow float leads through `float32`."""
+    if kind(dtype) == "f" and dtype.itemsize < 4 and total.dtype == FLOAT64:
+        narrowed = total.astype(FLOAT32)
+        total = _to_odd(narrowed, total - narrowed.astype(FLOAT64))
+    return total.astype(dtype)
+
+
+def _to_odd(nearest: Any, error: Any) -> Any:
+    """Of the two floats around an inexact value, the odd one. Rounding that further equals rounding the value."""
+    bits = nearest.view(f"i{nearest.dtype.itemsize}")
+    truncated = np.where((error < 0) ^ (bits < 0), bits - 1, bits)
+    return np.where(np.abs(error) > 0, truncated | 1, bits).view(nearest.dtype)
+
+
+def _pairwise(combine: Callable[[_Item, _Item], _Item], items: Sequence[_Item]) -> _Item:
+    half = len(items) // 2
+    return combine(_pairwise(combine, items[:half]), _pairwise(combine, items[half:])) if half else items[0]
