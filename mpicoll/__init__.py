@@ -21,10 +21,12 @@ _HOMES = {
     "reduce_axis": "reduction.axis",
     "world": "communicator",
     "Tree": "algorithms.choice",
+    "Machine": "algorithms.machine",
 }
 
 if TYPE_CHECKING:
     from mpicoll.algorithms.choice import Tree as Tree
+    from mpicoll.algorithms.machine import Machine as Machine
     from mpicoll.communicator import Communicator as Communicator
     from mpicoll.communicator import world as world
     from mpicoll.reduction.axis import reduce_axis as reduce_axis

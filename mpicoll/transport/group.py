@@ -36,9 +36,10 @@ class Group:
         self.fabric, self.lineage, self.context = fabric, lineage, lineage[-1]
         self.members, self.tags = members, tags
         self.rank, self.size = members.index(fabric.rank), len(members)
-        self.neighbours = [
-            rank for rank, peer in enumerate(members) if fabric.node_of[peer] == fabric.node_of[fabric.rank]
-        ]
+        by_node: dict[int, list[int]] = {}
+        for rank, peer in enumerate(members):
+            by_node.setdefault(fabric.node_of[peer], []).append(rank)
+        self.nodes, self.neighbours = list(by_node.values()), by_node[fabric.node_of[fabric.rank]]
         self.timeout: float | None = None
         self.report_after = seconds_to_report()
         self.mailbox = fabric.mailboxes[self.context]
