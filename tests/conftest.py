@@ -68,3 +68,15 @@ def job(command, tmp_path):
         return command(*words, timeout=timeout, env=env, meanwhile=meanwhile)
 
     return run
+
+
+@pytest.fixture(params=["auto", "messages"])
+def engine(request, monkeypatch):
+    """Runs a test on both paths: communicators and jobs started after this use the one or the other."""
+    monkeypatch.setenv("MPICOLL_ENGINE", request.param)
+    return request.param
+
+
+@pytest.fixture
+def each_comm(comm, engine):
+    return comm.split(0)
