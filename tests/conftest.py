@@ -1,8 +1,11 @@
+import ctypes
+import importlib
 import os
 import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -80,3 +83,43 @@ def engine(request, monkeypatch):
 @pytest.fixture
 def each_comm(comm, engine):
     return comm.split(0)
+
+
+STAND_IN = Path(__file__).parent / "gpu" / "stand_in"
+_set_aside = {"stand-in": {}, "real": {}}
+
+
+def _has_gpu():
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return driver.cuInit(0) == 0
+
+
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not _has_gpu(), reason="no NVIDIA GPU and driver on this machine")]
+
+
+def _with_cupy(which):
+    """Makes `import cupy` give the real one or the stand-in, and leaves neither behind for other tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        if which == "stand-in":
+            patch.syspath_prepend(STAND_IN)
+        sys.modules.update(_set_aside[which])
+        module = importlib.import_module("cupy")
+        with module.cuda.Device(0):
+            yield module
+    for name in [name for name in sys.modules if f"{name}.".startswith(("cupy.", "mpicoll.gpu."))]:
+        _set_aside[which][name] = sys.modules.pop(name)
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=NEEDS_GPU)])
+def cupy(request):
+    """Runs a test on the stand-in device, and again on a real GPU where there is one."""
+    yield from _with_cupy(request.param)
+
+
+@pytest.fixture
+def stand_in():
+    """The stand-in `cupy` alone, for a test that makes the device misbehave."""
+    yield from _with_cupy("stand-in")

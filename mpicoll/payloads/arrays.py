@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
+from mpicoll.payloads.devices import CPU
 from mpicoll.reduction.types import native
 from mpicoll.transport.segment import segment_of
 
@@ -20,6 +21,7 @@ class ArraySpec(NamedTuple):
     scalar: bool = False
     dense: bool = True  # C-contiguous, in native byte order
     shared: tuple[str, int] | None = None  # its segment's name and its offset there, if it came from `comm.empty`
+    device: str = CPU
 
     @property
     def size(self) -> int:
