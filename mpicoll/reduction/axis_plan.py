@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpicoll import native
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
 from mpicoll.reduction import blockwise, exact
 from mpicoll.reduction.accumulators import accumulator_for
+from mpicoll.reduction.axis_layout import Dim
 from mpicoll.reduction.ops import Fold, Op, find_op
-from mpicoll.reduction.types import Reduction, kind, native, reduction_for
+from mpicoll.reduction.types import Reduction, kind, reduction_for
 
 Shape = tuple[int, ...]
 Fill = Callable[[np.ndarray, np.ndarray], None]
@@ -152,11 +154,24 @@ def _fill_for(
     count = math.prod(shape[axis] for axis in axes)
     accumulator = exact.certified(real) if is_exact else accumulator_for(real, count)
 
+    compiled = None
+    if not native.why_unavailable() and kind(real.source) in "biuf":
+        from mpicoll.reduction.axis_kernels import kernel_for
+
+        dims = [Dim(shape[axis], strides[axis], 0 if axis in axes else out_strides[axis]) for axis in range(len(shape))]
+        dims += [] if real is reduction else [Dim(2, real.source.itemsize, real.result.itemsize)]
+        compiled = kernel_for(accumulator, dims, not source.isnative, count, math.prod(shape))
+    if compiled and not is_exact:
+        return compiled
+
     def fill(x: np.ndarray, out: np.ndarray) -> None:
         out = out.reshape(kept_shape)
         if real is not reduction:
             x, out = exact.parts_of(x), exact.parts_of(out)
-        blockwise.reduce_blockwise(accumulator, axes, x, out)
+        if compiled:
+            compiled[0](x, out)
+        else:
+            blockwise.reduce_blockwise(accumulator, axes, x, out)
         if is_exact:
             exact.settle(x, real, axes, out)
 
@@ -173,7 +188,7 @@ def _fold(function: Fold, axes: Shape, keepdims: bool, dtype: Any, x: np.ndarray
     result = np.asarray(total, dtype)
     result = np.expand_dims(result, axes) if keepdims else result
     if out is None:
-        return result.astype(native(result.dtype), copy=False)[()]
+        return result[()]
     _check_out(out, result.shape)
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise ArgumentTypeError(f"the result is {result.dtype}, which an out of {out.dtype} cannot hold")
