@@ -14,7 +14,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="mpicoll", description="Collectives and sharded arrays over MPI.")
+    parser = argparse.ArgumentParser("mpicoll", description="Collectives and sharded arrays over MPI.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"mpicoll {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():

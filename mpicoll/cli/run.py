@@ -2,9 +2,12 @@
 
 import argparse
 import os
+import shlex
 import signal
+from tempfile import TemporaryFile
 
 from mpicoll.errors import LaunchError
+from mpicoll.launching.hosts import place_ranks, read_hosts
 from mpicoll.launching.launcher import find_launcher
 from mpicoll.launching.worker import worker_program
 
@@ -14,6 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-n", "-np", "--ranks", type=rank_count, required=True, help="how many ranks to start")
     parser.add_argument("--hostfile", metavar="FILE", help="one host a line, as `name`, `name:4` or `name slots=4`")
     parser.add_argument("--allow-root", action="store_true", help="let Open MPI run as root")
+    parser.add_argument(
+        "--launcher-args",
+        type=shlex.split,
+        default=[],
+        metavar="TEXT",
+        help="more options for mpiexec, as in --launcher-args='--bind-to core'",
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
@@ -25,11 +35,32 @@ def rank_count(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    program = worker_program(["-m", *args.module, *args.script] if args.module else args.script)
+    program = worker_program(_python_arguments(args))
+    hosts = place_ranks(args.ranks, read_hosts(args.hostfile)) if args.hostfile else None
     launcher = find_launcher()
-    command = launcher.command(args.ranks, program, hostfile=args.hostfile)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    try:
-        os.execve(launcher.path, command, launcher.environment(allow_root=args.allow_root))
-    except OSError as error:
-        raise LaunchError(f"the launcher could not be started: {error}") from None
+    environment = launcher.environment(allow_root=args.allow_root)
+    with TemporaryFile("w") as hostfile:  # has no name, so nobody needs to stay behind and remove it
+        options = args.launcher_args
+        if hosts:
+            hostfile.write(launcher.hostfile_text(hosts))
+            hostfile.seek(0)
+            os.set_inheritable(hostfile.fileno(), True)
+            # All launchers know this option, and Intel MPI ignores the counts in a file given any other way.
+            options = ["-machinefile", f"/dev/fd/{hostfile.fileno()}", *options]
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the launcher would inherit that
+        try:
+            os.execve(launcher.path, launcher.command(args.ranks, program, options=options), environment)
+        except OSError as error:
+            raise LaunchError(f"cannot start the launcher {launcher.path}: {error.strerror}") from None
+
+
+def _python_arguments(args: argparse.Namespace) -> list[str]:
+    if args.module:
+        return ["-m", *args.module, *args.script]
+    words = args.script[1:] if args.script[:1] == ["--"] else args.script
+    if not words:
+        raise LaunchError("nothing to run: name a script, or a module after -m")
+    if not os.path.exists(words[0]):
+        advice = " Leave out `python`: the ranks use this interpreter." if words[0].startswith("python") else ""
+        raise LaunchError(f"there is no script {words[0]!r} in {os.getcwd()}.{advice}")
+    return words

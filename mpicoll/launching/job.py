@@ -8,6 +8,8 @@ from uuid import uuid4
 
 import psutil
 
+from mpicoll.launching.segments import unlink_segments_of
+
 _TAG = "MPICOLL_JOB"
 _CLEAN_UP_SECONDS = 3
 
@@ -33,6 +35,8 @@ class Job(subprocess.Popen):
 
     def end(self) -> None:
         """Let the launcher remove its files, then kill whatever is left."""
+        if self.poll() is None:
+            unlink_segments_of(process.pid for process in self.processes())
         self.terminate()
         with suppress(subprocess.TimeoutExpired):
             self.wait(_CLEAN_UP_SECONDS)

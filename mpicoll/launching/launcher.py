@@ -4,13 +4,14 @@ import functools
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from mpicoll.errors import LaunchError
 from mpicoll.launching.library import Library, find_library
 from mpicoll.launching.task import without_launcher
+from mpicoll.launching.threads import THREAD_VARIABLES
 
 OPEN_MPI, INTEL_MPI, MPICH = "Open MPI", "Intel MPI", "MPICH"
 OPEN_MPI_ROOT_CONSENT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
@@ -19,6 +20,7 @@ OPEN_MPI_ROOT_CONSENT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_
 _BANNERS = {"Open MPI": OPEN_MPI, "OpenRTE": OPEN_MPI, "Intel(R) MPI": INTEL_MPI, "HYDRA": MPICH}
 # Debian installs several MPIs side by side, and tells their launchers apart by suffix.
 _NAMES = ("mpiexec", "mpirun", "mpiexec.hydra", "mpiexec.mpich", "mpiexec.openmpi")
+_FORWARDED = ("PYTHON", "MPICOLL_", "MPI4PY_", "NUMBA_", "NCCL_", "CUPY_", "LD_LIBRARY_PATH", *THREAD_VARIABLES)
 
 
 class Launcher(NamedTuple):
@@ -28,17 +30,19 @@ class Launcher(NamedTuple):
     def __str__(self) -> str:
         return f"{self.path} ({self.family or 'unknown kind'})"
 
-    def command(
-        self, ranks: int, program: Sequence[str], *, hostfile: str | None = None, options: Sequence[str] = ()
-    ) -> list[str]:
+    def command(self, ranks: int, program: Sequence[str], *, options: Sequence[str] = ()) -> list[str]:
         """The command that starts `program` on `ranks` ranks, however few cores there are."""
         command = [self.path, "-n", str(ranks)]
-        if self.family == OPEN_MPI and not any("oversubscribe" in option.lower() for option in options):
-            command.append("--oversubscribe")
-        if hostfile:
-            # Intel MPI ignores the counts in a file given with -f.
-            command += ["-machinefile", hostfile]
+        if self.family == OPEN_MPI:
+            if not any("oversubscribe" in option.lower() for option in options):
+                command.append("--oversubscribe")
+            # The other launchers hand the whole environment to other hosts; this one only what it is told to.
+            command += [word for name in sorted(os.environ) if name.startswith(_FORWARDED) for word in ("-x", name)]
         return [*command, *options, *program]
+
+    def hostfile_text(self, ranks_per_host: Mapping[str, int]) -> str:
+        separator = " slots=" if self.family == OPEN_MPI else ":"
+        return "".join(f"{host}{separator}{count}\n" for host, count in ranks_per_host.items())
 
     def options_for_this_host(self) -> list[str]:
         """Stay here even inside a batch allocation, and bind to no core, since other jobs may run alongside."""

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 
+from mpicoll.launching.segments import unlink_segments_of
 from mpicoll.launching.task import ancestors_in_launch, parent_of
 
 _PR_SET_PDEATHSIG = 1
@@ -17,15 +18,10 @@ _POLL_SECONDS = 0.5
 def die_with_launcher() -> None:
     outermost = [os.getpid(), *ancestors_in_launch()][-1]
     launcher = parent_of(outermost)
-    if _forked_by_main_thread():
-        # The kernel's signal reaches even a rank that never lets go of the interpreter lock.
+    # The kernel's signal reaches even a rank that never lets go of the interpreter lock. Open MPI's ranks can do
+    # without it, since their library notices too, and they have files to remove first.
+    if "PMIX_RANK" not in os.environ and _forked_by_main_thread():
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-        if (
-            outermost == os.getpid()
-            and os.getppid() == launcher
-            and threading.current_thread() is threading.main_thread()
-        ):
-            return
     threading.Thread(target=_watch, args=(outermost, launcher), name="mpicoll-lifeline", daemon=True).start()
 
 
@@ -42,4 +38,5 @@ def _forked_by_main_thread() -> bool:
 def _watch(outermost: int, launcher: int) -> None:
     while parent_of(outermost) == launcher:
         time.sleep(_POLL_SECONDS)
+    unlink_segments_of([os.getpid()])
     os.kill(os.getpid(), signal.SIGKILL)

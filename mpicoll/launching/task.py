@@ -103,14 +103,14 @@ def is_child_of_rank() -> bool:
         if _same_launch(identity, socket):
             return bool(pid != os.getpid())
     # The rank may have started MPI through mpi4py alone.
-    return any(b"/libmpi" in _read_proc(pid, "maps") for pid in ancestors_in_launch())
+    return any(b"/libmpi" in read_proc(pid, "maps") for pid in ancestors_in_launch())
 
 
 def ancestors_in_launch() -> Iterator[int]:
     """The processes between this one and its launcher, nearest first. Empty where there is no /proc."""
     pid = os.getppid()
     while pid > 1 and _identity(os.environ):
-        entries = (os.fsdecode(entry).partition("=") for entry in _read_proc(pid, "environ").split(b"\0"))
+        entries = (os.fsdecode(entry).partition("=") for entry in read_proc(pid, "environ").split(b"\0"))
         if not _same_launch(_identity({name: value for name, _, value in entries}), pmi_socket(pid)):
             return
         yield pid
@@ -121,7 +121,7 @@ def parent_of(pid: int) -> int:
     """0 once `pid` is gone."""
     if pid == os.getpid():
         return os.getppid()
-    fields = _read_proc(pid, "stat").rpartition(b")")[2].split()
+    fields = read_proc(pid, "stat").rpartition(b")")[2].split()
     return int(fields[1]) if fields else 0
 
 
@@ -143,7 +143,7 @@ def _same_launch(identity: dict[str, str], socket: int | None) -> bool:
     return _identity(os.environ).items() <= identity.items() and pmi_socket() in (None, socket)
 
 
-def _read_proc(pid: int, name: str) -> bytes:
+def read_proc(pid: int, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb") as file:
             return file.read()

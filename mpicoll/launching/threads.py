@@ -4,7 +4,7 @@ import os
 import sys
 
 # Setting any of these is the user's decision on threads, and then nothing is changed.
-_THREAD_VARIABLES = (
+THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "GOTO_NUM_THREADS",
@@ -20,7 +20,7 @@ def usable_cores(pid: int = 0) -> int:
 
 def cap_threads(local_size: int) -> None:
     """Limit the thread pools that are loaded already, and those still to come, to this rank's share of the node."""
-    if local_size == 1 or any(os.environ.get(name) for name in _THREAD_VARIABLES):
+    if local_size == 1 or any(os.environ.get(name) for name in THREAD_VARIABLES):
         return
     # A launcher that binds its ranks keeps the job's whole set of cores for itself.
     share = max(1, min(usable_cores(), usable_cores(os.getppid()) // local_size))

@@ -1,12 +1,15 @@
 """The process that `mpicoll run` starts for each rank. It runs the script as `python` would."""
 
+import atexit
 import os
 import runpy
 import sys
 from collections.abc import Sequence
-from importlib import import_module
+from types import ModuleType, TracebackType
 from urllib.parse import quote, unquote_to_bytes
 
+from mpicoll.failure import process
+from mpicoll.launching.early_exit import leave_before_mpi
 from mpicoll.launching.startup import settle_as_rank
 from mpicoll.launching.task import current_task
 
@@ -25,13 +28,17 @@ def main() -> None:
     arguments = [os.fsdecode(unquote_to_bytes(word[1:])) for word in sys.argv[1:]]
     if task := current_task():
         settle_as_rank(task)
-    # Output goes to a pipe, where it would sit in a buffer while the job waits, or be lost when the job is ended.
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    # Whole lines, at once: nothing sits in a buffer while the job waits, and ranks do not split each other's lines.
+    sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+    atexit.register(_leave)  # before the script's own exit handlers, so that it runs after them
     try:
         _run(arguments)
     except SystemExit as stop:
-        if "mpicoll.failure.process" in sys.modules:
-            import_module("mpicoll.failure.process").note_exit_status(stop.code)
+        process.note_exit_status(stop.code)
+        raise
+    except BaseException:
+        atexit.unregister(_leave)  # the exception hook ends the job
+        _hide_own_frames()
         raise
 
 
@@ -39,11 +46,35 @@ def _run(arguments: list[str]) -> None:
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-    else:
-        sys.argv = arguments
-        if not sys.flags.safe_path:
-            sys.path[0] = os.path.dirname(os.path.realpath(arguments[0]))
-        runpy.run_path(arguments[0], run_name="__main__")
+        return
+    sys.argv = arguments
+    path = os.path.abspath(arguments[0])
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(path))
+    if not path.endswith(".py"):
+        runpy.run_path(path, run_name="__main__")
+        return
+    # runpy would change argv[0], and take the script's module away from its threads and exit handlers.
+    script = sys.modules["__main__"] = ModuleType("__main__")
+    script.__file__ = path
+    with open(path, "rb") as source:
+        code = compile(source.read(), path, "exec")
+    exec(code, vars(script))
+
+
+def _leave() -> None:
+    leave_before_mpi((process.exit_status or 0) % 256)
+
+
+def _hide_own_frames() -> None:
+    hook = sys.excepthook
+
+    def from_script_down(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        while trace and any(trace.tb_frame.f_globals is ours for ours in (globals(), vars(runpy))):
+            trace = trace.tb_next
+        hook(kind, error.with_traceback(trace), trace)
+
+    sys.excepthook = from_script_down
 
 
 if __name__ == "__main__":
