@@ -56,6 +56,12 @@ def command(tmp_path):
 
 
 @pytest.fixture
+def cli(command):
+    """Run the `mpicoll` command."""
+    return lambda *words, **options: command(sys.executable, "-m", "mpicoll", *words, **options)
+
+
+@pytest.fixture
 def job(command, tmp_path):
     """Run a script given as text, as `mpicoll run` does or with `plain=True` under a bare mpiexec.
 

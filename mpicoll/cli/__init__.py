@@ -9,12 +9,15 @@ from mpicoll import Error, __version__
 
 COMMANDS = {
     "run": "start a script on several ranks",
+    "doctor": "check this machine's MPI, shared memory and kernels, and say how to fix what is wrong",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser("mpicoll", description="Collectives and sharded arrays over MPI.", allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        "mpicoll", description="Collectives and sharded arrays over MPI.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"mpicoll {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():

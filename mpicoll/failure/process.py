@@ -66,8 +66,11 @@ def _end_job(error: BaseException | None) -> NoReturn:
     if isinstance(error, RankError) and error.exit_status:
         status = error.exit_status % 256 or 1
     try:
+        from mpicoll.launching.segments import unlink_segments_of
+
         _flush_files()
         time.sleep(_SECONDS_FOR_OUTPUT)
+        unlink_segments_of([os.getpid()])
     finally:
         _job().Abort(status)
         os._exit(status)
@@ -120,7 +123,10 @@ def install_hooks() -> None:
 
     def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if not _job():
-            return earlier_hook(kind, error, trace)
+            from mpicoll.launching.early_exit import leave_before_mpi
+
+            earlier_hook(kind, error, trace)
+            return leave_before_mpi(1)
         try:
             _report(error)
             if earlier_hook is not sys.__excepthook__:

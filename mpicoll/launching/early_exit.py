@@ -53,6 +53,6 @@ def _leave_with_the_others(task: Task) -> None:
         if time.monotonic() > deadline:
             say(f"rank {task.rank} of {task.size} exited with status 0 before starting MPI, which other ranks need")
             unlink_segments_of([os.getpid()])
-            time.sleep(_SECONDS_FOR_OUTPUT)
+            time.sleep(_SECONDS_FOR_OUTPUT / 4)
             world.Abort(1)
         time.sleep(0.001)

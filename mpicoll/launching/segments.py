@@ -1,5 +1,6 @@
 """The files that MPI libraries keep in /dev/shm, and leave there when a job does not end cleanly."""
 
+import functools
 import os
 import re
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ _MPICH = rb"mpich_shm_"
 _ANY_MPI = rb"mpich_shm_|Intel_MPI_|sm_segment\.|vader_segment\."
 
 
+@functools.cache
 def unlink_mpich_segments() -> None:
     """Call once every rank of the world is past MPI_Init. The memory then lasts exactly as long as they do.
 

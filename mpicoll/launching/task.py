@@ -15,12 +15,13 @@ from typing import NamedTuple
 _CLAIM = "MPICOLL_RANK_PROCESS"
 # How a process reaches the launcher, and together with these, which task of which launch it is.
 _CONTACT = ("PMI_FD", "PMI_PORT", "PMIX_NAMESPACE", "PMIX_RANK")
-_IDENTITY = (*_CONTACT, "PMI_RANK", "PMI_ID", "OMPI_COMM_WORLD_RANK", "SLURM_STEP_ID", "SLURM_PROCID")
+_MPI_IDENTITY = (*_CONTACT, "PMI_RANK", "PMI_SIZE", "PMI_ID", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+_SLURM_STEP = ("SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS")
+_IDENTITY = (*_MPI_IDENTITY, *_SLURM_STEP, "SLURM_PROCID")
 _SET_BY_LAUNCHERS = (
     *("PMI_", "PMIX_", "HYDI_", "HYDRA_BSTRAP_", "MPI_LOCAL", "PRTE_LAUNCHED", "I_MPI_PIN_MAPPING", "I_MPI_PIN_INFO"),
     *("OMPI_COMM_WORLD_", "OMPI_WORLD_", "OMPI_UNIVERSE_", "OMPI_APP_", "OMPI_NUM_APP_", "OMPI_FILE_LOCATION"),
     *("OMPI_MCA_orte_", "OMPI_MCA_ess", "OMPI_MCA_pmix", "OMPI_MCA_num_procs", "OMPI_MCA_initial_wdir"),
-    *("SLURM_STEP", "SLURM_PROCID", "SLURM_LOCALID", _CLAIM),
 )
 # Slurm numbers its batch, extern and interactive steps from here. None of them is a parallel launch.
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0
@@ -73,13 +74,10 @@ def _number(variable: str) -> int:
 
 def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:
     """`environment` without what an enclosing launch put there. The user's own MPI settings stay."""
-    if not any(name in environment for name in _IDENTITY):
-        return dict(environment)
-    return {
-        name: value
-        for name, value in environment.items()
-        if not name.startswith(_SET_BY_LAUNCHERS) or name.startswith("PMIX_MCA_")
-    }
+    dropped = {_CLAIM, *_SLURM_STEP}
+    if any(name in environment for name in _MPI_IDENTITY):
+        dropped |= {name for name in environment if name.startswith(_SET_BY_LAUNCHERS) and "PMIX_MCA_" not in name}
+    return {name: value for name, value in environment.items() if name not in dropped}
 
 
 def claim_task() -> None:
@@ -96,14 +94,17 @@ def hide_launcher() -> None:
 def is_child_of_rank() -> bool:
     """Tell a rank's helper from a rank that was started through a wrapper, such as a shell or a profiler."""
     multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and multiprocessing.current_process().name != "MainProcess":
+    # A spawned process imports the script before it learns of its parent.
+    if multiprocessing and (
+        multiprocessing.parent_process() or hasattr(multiprocessing.current_process(), "_inheriting")
+    ):
         return True
     if _CLAIM in os.environ:
         pid, identity, socket = json.loads(os.environ[_CLAIM])
         if _same_launch(identity, socket):
             return bool(pid != os.getpid())
     # The rank may have started MPI through mpi4py alone.
-    return any(b"/libmpi" in read_proc(pid, "maps") for pid in ancestors_in_launch())
+    return any(b"/mpi4py/MPI." in read_proc(pid, "maps") for pid in ancestors_in_launch())
 
 
 def ancestors_in_launch() -> Iterator[int]:

@@ -16,6 +16,7 @@ from mpicoll.failure import guard, process
 from mpicoll.failure.location import locate
 from mpicoll.failure.notices import Broken, GuardId
 from mpicoll.failure.waiting import GroupWait, Wait, seconds_to_report
+from mpicoll.launching.segments import unlink_mpich_segments
 from mpicoll.native.layout import AGREED, DISAGREED, FAILED
 from mpicoll.transport.executor import ScheduledJob
 from mpicoll.transport.fabric import Fabric
@@ -234,4 +235,6 @@ def first_group(mpi_comm: "MPI.Intracomm", timeout: float | None) -> Group:
     if process.forked:
         raise Error("this process was forked from a rank, and only the rank itself can communicate")
     fabric = Fabric(mpi_comm, wait)
+    if fabric.size == MPI.COMM_WORLD.size:
+        unlink_mpich_segments()
     return Group(fabric, (fabric.first_context,), list(range(fabric.size)), fabric.first_tags)

@@ -1,0 +1,42 @@
+# Each target builds the environment that it needs. `make test MPI=openmpi` or `MPI=impi_rt` uses another MPI.
+PYTHON ?= python3
+MPI ?= mpich
+RANKS ?= 4
+PYTEST_ARGS ?=
+
+VENV := $(if $(filter mpich,$(MPI)),.venv,.venv-$(MPI))
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-slow lint clean
+
+demo: $(VENV)/.runs
+	$(BIN)/mpicoll run -n $(RANKS) examples/data_parallel.py
+
+test: $(VENV)/.tests
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-slow: $(VENV)/.tests
+	$(BIN)/pytest -m slow --ranks-timeout=900 $(PYTEST_ARGS)
+
+lint: $(VENV)/.lints
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy mpicoll
+
+clean:
+	rm -rf .venv .venv-* dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+$(VENV)/.runs: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("mpicoll needs Python 3.11 or later: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) $(if $(filter mpich,$(MPI)),-e '.[mpich]',-e . $(MPI))
+	touch $@
+
+$(VENV)/.tests: $(VENV)/.runs
+	$(INSTALL) -e '.[plot,test]'
+	touch $@
+
+$(VENV)/.lints: $(VENV)/.runs
+	$(INSTALL) -e '.[dev]'
+	touch $@
