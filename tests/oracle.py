@@ -6,7 +6,10 @@ import numpy as np
 from mpicoll.algorithms.choice import ALGORITHMS, Tree
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-DTYPES = [*map(np.dtype, "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 g c8 c16".split()), BFLOAT16]
+DTYPES = [
+    *map(np.dtype, ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "g", "c8", "c16"]),
+    BFLOAT16,
+]
 REDUCERS = {
     "sum": np.sum,
     "mean": np.mean,

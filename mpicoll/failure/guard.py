@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import TracebackType
 from typing import TYPE_CHECKING
 
 from mpicoll.errors import RankError, name_ranks
@@ -37,7 +38,8 @@ class _Guard:
         )
 
     def failure(self) -> RankError | None:
-        failed = {rank: notice for rank, notice in self.notices().items() if notice.summary}
+        notices = self.notices()
+        failed = {rank: notice for rank, notice in notices.items() if not notice.secondhand} or notices
         if not failed:
             return None
         rank, notice = next(iter(failed.items()))
@@ -48,10 +50,9 @@ class _Guard:
         group, self.recovering = self.group, True
         derived = [other for other in list(group.fabric.groups.values()) if self.covers(other)]
         summary = "".join(traceback.format_exception_only(error)).strip()
-        if isinstance(error, RankError) and self.failure():
-            summary = ""
+        trace = "".join(traceback.format_exception(type(error), error, _users_part(error.__traceback__)))
         tags = {other.context: group.fabric.new_tags() for other in derived}
-        notice = LeftGuard(group.context, self.id, summary or None, "".join(traceback.format_exception(error)), tags)
+        notice = LeftGuard(group.context, self.id, summary, isinstance(error, RankError), trace, tags)
         for peer in group.members:
             group.fabric.post(peer, notice)
         group.wait_for(lambda: sorted(set(range(group.size)) - set(self.notices())))
@@ -59,6 +60,10 @@ class _Guard:
         arrived = group.mailbox.left_guard[self.id]
         for other in derived:
             other.reset([arrived[peer].tags.get(other.context) for peer in other.members], self.id)
+
+
+def _users_part(trace: TracebackType | None) -> TracebackType | None:
+    return trace.tb_next if trace and trace.tb_next else trace
 
 
 def _failed_guard(group: "Group | None") -> tuple[_Guard, RankError] | None:
@@ -99,7 +104,7 @@ def guarded(group: "Group", leave_together: Callable[[], None]) -> Iterator[None
         guard.recover(error)
         # An error that came by way of a derived group counts ranks differently, and may not be the first cause.
         cause = guard.failure()
-        if cause and isinstance(error, RankError) and not guard.notices()[group.rank].summary:
+        if cause and isinstance(error, RankError) and not guard.notices()[cause.rank].secondhand:
             raise cause.with_traceback(error.__traceback__) from None
         raise
     finally:

@@ -40,7 +40,8 @@ class LeftGuard(NamedTuple):
 
     context: int
     guard: GuardId
-    summary: str | None  # of its exception, unless that only reported another rank's
+    summary: str  # of its exception
+    secondhand: bool  # whether that only reported a failure elsewhere
     traceback: str
     tags: dict[int, int]  # by context: its new tags for the groups to be reset
 

@@ -118,6 +118,23 @@ def _after_fork() -> None:
         callback()
 
 
+def watch_hard_exits() -> None:
+    """After `os._exit(0)` on one rank, MPICH's launcher would kill the others without a word, and report success."""
+    hard_exit = os._exit
+
+    def exit_in_order(status: int) -> NoReturn:
+        try:
+            if _job() and status:
+                say(f"rank {_job().rank} exited with status {status}")
+            elif _job():
+                note_exit_status(status)
+                _before_exit()
+        finally:
+            hard_exit(status)
+
+    os._exit = exit_in_order
+
+
 def install_hooks() -> None:
     earlier_hook, earlier_thread_hook = sys.excepthook, threading.excepthook
 

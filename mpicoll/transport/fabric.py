@@ -31,6 +31,8 @@ PAYLOAD_TAGS = range(1, 1024)
 TAGS_PER_GROUP = 8
 
 _SECONDS_BEFORE_EXIT_NOTICE = 0.2
+_SECONDS_OF_ABSENCE = 0.02
+_PROBES_AFTER_ABSENCE = 64
 _fabrics: list[Fabric] = []
 _tag_blocks = itertools.count()
 
@@ -51,7 +53,7 @@ class Fabric:
         self._departed: deque[tuple[int, int]] = deque(maxlen=1024)  # rounds of the latest groups to be dropped
         self._retirement: Iterator[None] | None = None
         self._lock = threading.RLock()
-        self._status = MPI.Status()
+        self._status, self._polled = MPI.Status(), 0.0
 
         node = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
@@ -97,8 +99,11 @@ class Fabric:
         with self._lock:
             if not self.comm:
                 return
-            while message := self.comm.improbe(MPI.ANY_SOURCE, NOTICE_TAG, self._status):
-                self._deliver(self._status.source, message.recv())
+            # A probe may look first and take messages in afterwards, and only a few: one empty probe proves nothing.
+            earlier, self._polled = self._polled, time.monotonic()
+            for _ in range(_PROBES_AFTER_ABSENCE if self._polled - earlier > _SECONDS_OF_ABSENCE else 2):
+                while message := self.comm.improbe(MPI.ANY_SOURCE, NOTICE_TAG, self._status):
+                    self._deliver(self._status.source, message.recv())
             if self.unfinished:
                 self.unfinished = [request for request in self.unfinished if not request.Test()]
             if self._retirement:
@@ -194,5 +199,6 @@ def _disown() -> None:
 def _hook_into_process() -> None:
     process.at_exit.append(_leave)
     process.at_fork.append(_disown)
+    process.watch_hard_exits()
     # MPI_Finalize begins by deleting COMM_SELF's attributes, which is how we hear of an application's own call.
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda comm, key, value: _leave()), None)
