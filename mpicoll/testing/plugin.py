@@ -1,9 +1,12 @@
 """The `ranks` marker and the `comm` fixture. Every pytest run loads this file, so it imports the rest on demand."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import pytest
+
+from mpicoll.errors import CollectiveTimeout, RankError
 
 if TYPE_CHECKING:
     from mpicoll.communicator import Communicator
@@ -59,7 +62,8 @@ def comm(request: pytest.FixtureRequest) -> Iterator["Communicator"]:
     yield communicator
     # Closing is collective, and an interrupted test may have left ranks anywhere.
     if not (rank and rank.interrupted):
-        communicator.close()
+        with suppress(CollectiveTimeout, RankError):  # the test broke it on purpose, and this rank had yet to hear
+            communicator.close()
 
 
 def rank_count(item: pytest.Item) -> int | None:
