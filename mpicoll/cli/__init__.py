@@ -9,6 +9,7 @@ from mpicoll import Error, __version__
 
 COMMANDS = {
     "run": "start a script on several ranks",
+    "bench": "time collectives beside the MPI library's own",
     "doctor": "check this machine's MPI, shared memory and kernels, and say how to fix what is wrong",
 }
 

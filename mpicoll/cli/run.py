@@ -15,6 +15,12 @@ from mpicoll.launching.worker import worker_program
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "mpicoll run -n RANKS [options] (script.py | -m module) [arguments ...]"
     parser.add_argument("-n", "-np", "--ranks", type=rank_count, required=True, help="how many ranks to start")
+    add_launch_arguments(parser)
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+
+
+def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--hostfile", metavar="FILE", help="one host a line, as `name`, `name:4` or `name slots=4`")
     parser.add_argument("--allow-root", action="store_true", help="let Open MPI run as root")
     parser.add_argument(
@@ -24,8 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="more options for mpiexec, as in --launcher-args='--bind-to core'",
     )
-    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
-    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
 
 def rank_count(text: str) -> int:
@@ -35,7 +39,11 @@ def rank_count(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    program = worker_program(_python_arguments(args))
+    return launch(args, _python_arguments(args))
+
+
+def launch(args: argparse.Namespace, python_arguments: list[str]) -> int:
+    program = worker_program(python_arguments)
     hosts = place_ranks(args.ranks, read_hosts(args.hostfile)) if args.hostfile else None
     launcher = find_launcher()
     environment = launcher.environment(allow_root=args.allow_root)

@@ -1,0 +1,1 @@
+"""`mpicoll bench`: each collective beside the MPI library's own call, in the same processes."""
