@@ -21,6 +21,7 @@ _HOMES = {
     "reduce_axis": "reduction.axis",
     "world": "communicator",
     "Tree": "algorithms.choice",
+    "bind_gpu": "gpu.binding",
     "Machine": "algorithms.machine",
 }
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from mpicoll.algorithms.machine import Machine as Machine
     from mpicoll.communicator import Communicator as Communicator
     from mpicoll.communicator import world as world
+    from mpicoll.gpu.binding import bind_gpu as bind_gpu
     from mpicoll.reduction.axis import reduce_axis as reduce_axis
 
 __all__ = ["CollectiveTimeout", "Error", "LaunchError", "MismatchError", "RankError", "StrategyError"]

@@ -71,6 +71,11 @@ class Communicator:
         return self._group.engine
 
     @property
+    def gpu_transport(self) -> str | None:
+        """How GPU arrays move, and why not by a better way. None until the first collective on them has chosen."""
+        return self._group.gpu_transport
+
+    @property
     def timeout(self) -> float | None:
         """Seconds that a wait may last before it raises `CollectiveTimeout`."""
         return self._group.timeout
@@ -232,6 +237,7 @@ class Communicator:
         """Collective. Communicators split from this one stay open."""
         if self._group.is_usable():
             self._meet("close")
+            self._group.close_gpu()
         self._release()
 
     def _release(self) -> None:

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from mpicoll.calls.description import Call, Plan
+from mpicoll.errors import MismatchError
 from mpicoll.payloads.arrays import overlap
+from mpicoll.payloads.devices import CPU, GPU
 from mpicoll.transport.group import Group
 from mpicoll.transport.node_jobs import NodeJob
 from mpicoll.transport.segment import mapped
@@ -27,13 +29,15 @@ class ArrayPlan:
     in_place: bool = False  # whether the job's source may be its output
     axis: int = 0  # that the job takes as the outermost
     scalar: bool = False  # whether a new result is handed back as a scalar
+    xp: Any = np  # the module that makes its arrays
 
     def __call__(self, x: np.ndarray | None, out: np.ndarray | None) -> Any:
-        result = None if self.shape is None else np.empty(self.shape, self.dtype) if out is None else out
+        xp = self.xp
+        result = None if self.shape is None else xp.empty(self.shape, self.dtype) if out is None else out
         source, view = self._turned(x), self._turned(result)
-        target = view if view is None or _is_ready(view, self.dtype) else np.empty(view.shape, self.dtype)
+        target = view if view is None or _is_ready(view, self.dtype) else xp.empty(view.shape, self.dtype)
         if source is not None and not (_is_ready(source, self.source_dtype) and self._may_share(source, target)):
-            source = np.array(source, self.source_dtype, order="C")
+            source = xp.array(source, self.source_dtype, order="C")
         self.job.run(source, target)
         if view is not None and target is not view:
             view[...] = target
@@ -92,9 +96,16 @@ class SlabPlan:
 def elementwise_plan(
     calls: list[Call], shape: tuple[int, ...], itemsize: int, plan_for: Callable[[tuple[int, ...]], ArrayPlan]
 ) -> Plan:
-    if prod(shape) * itemsize > 2 * _SLAB_BYTES and not all_dense(calls):
+    if prod(shape) * itemsize > 2 * _SLAB_BYTES and not all_dense(calls) and common_device(calls) == CPU:
         return SlabPlan(shape, itemsize, plan_for)
     return plan_for(shape)
+
+
+def common_device(calls: list[Call]) -> str:
+    devices = {spec.device for call in calls for spec in (call.x, call.out) if spec is not None}
+    if len(devices) > 1:
+        raise MismatchError("some arrays are on the GPU and some are not: convert with cupy.asarray(x) or x.get()")
+    return GPU if GPU in devices else CPU
 
 
 def all_dense(calls: list[Call]) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from mpicoll.calls.description import Call
 from mpicoll.calls.refusal import failing_together
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
+from mpicoll.payloads.devices import namespace
 from mpicoll.reduction.kernels import Kernel
 from mpicoll.reduction.ops import Fold
 from mpicoll.reduction.types import Form
@@ -42,7 +43,8 @@ class FoldPlan:
         self._scatters = task.collective == "reduce_scatter"
         whole = Task.of("allreduce" if self._scatters else task.collective, [prod(call.x.shape)])
         self._job = group.job(
-            whole._replace(root=task.root, algorithm=task.algorithm, combiner=self, ordered=True), digest
+            whole._replace(root=task.root, algorithm=task.algorithm, combiner=self, ordered=True, device=task.device),
+            digest,
         )
 
     def itemsize(self, form: Form) -> int:
@@ -63,7 +65,7 @@ class FoldPlan:
 
     def _apply(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         assert self._function is not None
-        value = np.asarray(self._function(left, right))
+        value = namespace(left).asarray(self._function(left, right))
         if value.shape != left.shape:
             raise ArgumentValueError(f"op returned shape {value.shape} for arrays of shape {left.shape}")
         if not np.can_cast(value.dtype, self._dtype, "same_kind"):
@@ -74,7 +76,7 @@ class FoldPlan:
 
     def __call__(self, operand: tuple[np.ndarray, Fold], out: np.ndarray | None) -> Any:
         x, self._function = operand
-        source = np.array(x, self._dtype, order="C")  # a copy, in case the function writes to its arguments
+        source = namespace(x).array(x, self._dtype, order="C")  # a copy, in case the function writes to its arguments
         result = None if self._shape is None else np.empty_like(source)
         try:
             self._job.run(source, result)

@@ -8,12 +8,13 @@ import numpy as np
 
 from mpicoll.algorithms.choice import normalize
 from mpicoll.algorithms.schedule import split_evenly
-from mpicoll.calls.array_plan import ArrayPlan, elementwise_plan, with_shared_buffers
+from mpicoll.calls.array_plan import ArrayPlan, common_device, elementwise_plan, with_shared_buffers
 from mpicoll.calls.description import Call, Plan, Request, as_axis, as_integer, as_rank, require_equal, require_fit
 from mpicoll.calls.parcel_plan import describe_parcels, plan_parcels
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError, MismatchError
 from mpicoll.payloads import arrays
 from mpicoll.payloads.arrays import ArraySpec
+from mpicoll.payloads.devices import device_of, namespace_for, on_gpu
 from mpicoll.payloads.parcels import ParcelSpec
 from mpicoll.reduction.types import native
 from mpicoll.transport.group import Group
@@ -34,7 +35,8 @@ def describe_movement(
     call = Call(name, tuple(options.items()), out=None if output is None else arrays.describe(output))
     if not is_root and name != "gather":
         # A receiver need pass nothing. An array that it does pass says what it expects.
-        expects = ArraySpec(x.shape, x.dtype) if name == "broadcast" and isinstance(x, np.ndarray) else None
+        says = name == "broadcast" and (isinstance(x, np.ndarray) or on_gpu(x))
+        expects = ArraySpec(x.shape, x.dtype, device=device_of(x)) if says else None
         return Request(call._replace(x=expects), plan_movement, None, output)
     array = arrays.as_array(x)
     if array is None or array.dtype.hasobject:
@@ -70,6 +72,7 @@ class _Planning:
     def __init__(self, group: Group, calls: list[Call], digest: int, options: dict[str, Any]) -> None:
         self.group, self.calls, self._digest = group, calls, digest
         self.root, self.axis, self._algorithm = options.get("root", 0), options.get("axis", 0), options["algorithm"]
+        self._device = common_device(calls)
 
     def check_out(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
         out = self.calls[self.group.rank].out
@@ -79,10 +82,12 @@ class _Planning:
     def plan(
         self, task: Task, shape: tuple[int, ...] | None, dtype: np.dtype, axis: int = 0, scalar: bool = False
     ) -> ArrayPlan:
-        task = task._replace(root=self.root, algorithm=self._algorithm)
+        task = task._replace(root=self.root, algorithm=self._algorithm, device=self._device)
         if not axis:
             task = with_shared_buffers(self.group, task, self.calls, dtype)
-        return ArrayPlan(self.group.job(task, self._digest), dtype, shape, dtype, task.pattern.free_cut, axis, scalar)
+        xp = namespace_for(self._device)
+        job = self.group.job(task, self._digest)
+        return ArrayPlan(job, dtype, shape, dtype, task.pattern.free_cut, axis, scalar, xp)
 
     def rows(self) -> tuple[list[int], tuple[int, ...], int, np.dtype]:
         """Each rank's length along the axis, the other lengths, the axis, and the dtype of the concatenation."""

@@ -7,6 +7,7 @@ import numpy as np
 from mpicoll.calls.description import Call, Plan, Request, as_axis, require_equal
 from mpicoll.calls.refusal import failing_together
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
+from mpicoll.payloads.devices import namespace, on_gpu, to_host
 from mpicoll.payloads.parcels import ParcelSpec, pack, unpack
 from mpicoll.transport.group import Group
 from mpicoll.transport.task import Matrix, Task
@@ -36,7 +37,7 @@ def describe_parcels(group: Group, request: Request) -> Request:
 
 
 def require_fillable(out: np.ndarray | None, value: Any) -> None:
-    is_array = isinstance(value, np.ndarray)
+    is_array = isinstance(value, np.ndarray) or on_gpu(value)
     if out is not None and not (is_array and (value.shape, value.dtype) == (out.shape, out.dtype)):
         found = f"shape {value.shape}, dtype {value.dtype}" if is_array else f"a {type(value).__name__}"
         raise ArgumentValueError(f"out has shape {out.shape}, dtype {out.dtype}, but what arrives is {found}")
@@ -45,7 +46,10 @@ def require_fillable(out: np.ndarray | None, value: Any) -> None:
 def fill(out: np.ndarray | None, value: Any) -> Any:
     if out is None:
         return value
-    out[...] = value
+    if isinstance(value, np.ndarray) and on_gpu(out) and out.flags.c_contiguous and out.dtype == value.dtype:
+        out.set(value)  # type: ignore[attr-defined]  # which needs no more GPU memory
+    else:
+        out[...] = namespace(out).asarray(value) if on_gpu(out) else to_host(value)
     return out
 
 

@@ -9,6 +9,7 @@ from mpicoll.calls.movement import check_out_dtype
 from mpicoll.calls.parcel_plan import fill, require_fillable
 from mpicoll.payloads import arrays, parcels
 from mpicoll.payloads.arrays import ArraySpec
+from mpicoll.payloads.devices import GPU, device_of, namespace_for, to_host
 from mpicoll.transport.group import Group
 from mpicoll.transport.task import as_bytes
 
@@ -36,11 +37,12 @@ def _wrap(x: Any, output: np.ndarray | None) -> tuple[tuple[Any, ...] | None, np
     array = arrays.as_array(x)
     if array is None or array.dtype.hasobject:
         return None, parcels.pack([x])[0]
+    device, array = device_of(array), to_host(array)  # a GPU transport would need all ranks to start it
     if not array.flags.c_contiguous or arrays.overlap(array, output) != "none":
         array = array.copy()
     # A dtype's name pickles far faster than the dtype.
     dtype = array.dtype.str if array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1 else array.dtype
-    return (array.shape, dtype, isinstance(x, arrays.SCALAR_TYPES)), as_bytes(array)
+    return (array.shape, dtype, isinstance(x, arrays.SCALAR_TYPES), device), as_bytes(array)
 
 
 def _receive(group: Group, source: int, tag: int, out: np.ndarray | None) -> Any:
@@ -53,12 +55,15 @@ def _receive(group: Group, source: int, tag: int, out: np.ndarray | None) -> Any
         require_fillable(out, value)
         group.post.remove(source, letter)
         return fill(out, value)
-    shape, dtype, scalar = letter.description
+    shape, dtype, scalar, device = letter.description
     dtype = np.dtype(dtype)
     if out is not None:
         require_fit(ArraySpec(out.shape, out.dtype), shape)
         check_out_dtype(ArraySpec(out.shape, out.dtype), dtype)
-    value = out if out is not None and out.flags.c_contiguous and out.dtype == dtype else np.empty(shape, dtype)
+    elif device == GPU:
+        out = namespace_for(GPU).empty(shape, dtype)
+    ready = isinstance(out, np.ndarray) and out.flags.c_contiguous and out.dtype == dtype
+    value = out if ready and out is not None else np.empty(shape, dtype)
     group.post.fetch(source, letter, as_bytes(value))
     group.post.remove(source, letter)
-    return value if value is out else fill(out, value[()] if scalar else value)
+    return value if ready else fill(out, value[()] if scalar else value)

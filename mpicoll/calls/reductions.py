@@ -8,11 +8,12 @@ import numpy as np
 
 from mpicoll.algorithms.choice import normalize
 from mpicoll.algorithms.schedule import PATTERNS, split_evenly
-from mpicoll.calls.array_plan import ArrayPlan, elementwise_plan, with_shared_buffers
+from mpicoll.calls.array_plan import ArrayPlan, common_device, elementwise_plan, with_shared_buffers
 from mpicoll.calls.description import Call, Plan, Request, as_axis, as_integer, as_rank, require_equal, require_fit
 from mpicoll.calls.folds import FoldPlan, name_function
 from mpicoll.errors import ArgumentTypeError, MismatchError
 from mpicoll.payloads import arrays
+from mpicoll.payloads.devices import namespace_for
 from mpicoll.reduction.kernels import TableCombiner
 from mpicoll.reduction.ops import OPS, Op, find_op
 from mpicoll.reduction.types import Reduction, native, reduction_for
@@ -57,6 +58,7 @@ def plan_reduction(group: Group, calls: list[Call], digest: int) -> Plan:
     source = arrays.common_dtype([call.x for call in calls])
     if source is None:
         raise MismatchError("the ranks differ in dtype")
+    device = common_device(calls)
     collective = "exclusive_scan" if options.get("exclusive") else own.name
     root, axis, pattern = options.get("root", 0), options.get("axis", 0), PATTERNS[collective]
     receivers = [rank for rank in range(group.size) if pattern.wants(rank, group.size, root, group.size)]
@@ -67,7 +69,7 @@ def plan_reduction(group: Group, calls: list[Call], digest: int) -> Plan:
             rows = split_evenly(shape[axis], group.size)
             lengths = [count * prod(shape[:axis] + shape[axis + 1 :]) for count in rows]
             result = (*shape[:axis], rows[group.rank], *shape[axis + 1 :])
-        task = Task.of(collective, lengths)._replace(root=root, algorithm=options["algorithm"])
+        task = Task.of(collective, lengths)._replace(root=root, algorithm=options["algorithm"], device=device)
         return task, result if group.rank in receivers else None
 
     task, shape = task_and_shape(own.x.shape)
@@ -87,7 +89,8 @@ def plan_reduction(group: Group, calls: list[Call], digest: int) -> Plan:
         task, result = task_and_shape(shape)
         task = task._replace(combiner=combiner)
         job = group.job(task if axis else with_shared_buffers(group, task, calls, source), digest)
-        return ArrayPlan(job, source, result, arrays.canonical(reduction.result), pattern.free_cut, axis, own.x.scalar)
+        dtype = arrays.canonical(reduction.result)
+        return ArrayPlan(job, source, result, dtype, pattern.free_cut, axis, own.x.scalar, namespace_for(device))
 
     return (
         elementwise_plan(calls, own.x.shape, source.itemsize, plan_for) if pattern.free_cut else plan_for(own.x.shape)

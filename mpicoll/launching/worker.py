@@ -9,6 +9,7 @@ from types import ModuleType, TracebackType
 from urllib.parse import quote, unquote_to_bytes
 
 from mpicoll.failure import process
+from mpicoll.gpu.binding import bind_when_cupy_is_imported
 from mpicoll.launching.early_exit import leave_before_mpi
 from mpicoll.launching.startup import settle_as_rank
 from mpicoll.launching.task import current_task
@@ -28,6 +29,7 @@ def main() -> None:
     arguments = [os.fsdecode(unquote_to_bytes(word[1:])) for word in sys.argv[1:]]
     if task := current_task():
         settle_as_rank(task)
+        bind_when_cupy_is_imported()
     # Whole lines, at once: nothing sits in a buffer while the job waits, and ranks do not split each other's lines.
     sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     atexit.register(_leave)  # before the script's own exit handlers, so that it runs after them

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
-from mpicoll.payloads.devices import CPU
+from mpicoll.payloads.devices import CPU, GPU, address, on_gpu, require_current_gpu
 from mpicoll.reduction.types import native
 from mpicoll.transport.segment import segment_of
 
@@ -28,7 +28,8 @@ class ArraySpec(NamedTuple):
         return prod(self.shape)
 
     def __str__(self) -> str:
-        return f"a {native(self.dtype)} scalar" if self.scalar else f"shape {self.shape}, dtype {native(self.dtype)}"
+        text = f"a {native(self.dtype)} scalar" if self.scalar else f"shape {self.shape}, dtype {native(self.dtype)}"
+        return f"{text}, on the GPU" if self.device == GPU else text
 
 
 def as_array(value: Any) -> np.ndarray | None:
@@ -39,7 +40,7 @@ def as_array(value: Any) -> np.ndarray | None:
         raise ArgumentTypeError("a masked array would lose its mask: pass x.filled(...), and send the mask separately")
     if isinstance(value, (np.ndarray, *SCALAR_TYPES)):
         return np.asarray(value)
-    return None
+    return require_current_gpu(value) if on_gpu(value) else None
 
 
 def as_output(out: Any) -> np.ndarray | None:
@@ -48,7 +49,7 @@ def as_output(out: Any) -> np.ndarray | None:
     array = None if isinstance(out, SCALAR_TYPES) else as_array(out)
     if array is None:
         raise ArgumentTypeError(f"out must be an array, not {type(out).__name__}")
-    if not array.flags.writeable:
+    if not (on_gpu(array) or array.flags.writeable):
         raise ArgumentValueError("out is read-only")
     if (
         array.size
@@ -61,6 +62,8 @@ def as_output(out: Any) -> np.ndarray | None:
 
 def describe(array: np.ndarray, scalar: bool = False) -> ArraySpec:
     dense = array.flags.c_contiguous and array.dtype.isnative
+    if on_gpu(array):
+        return ArraySpec(array.shape, array.dtype, False, dense, None, GPU)
     segment = segment_of(array) if dense else None
     shared = (segment.name, array.ctypes.data - segment.address) if segment else None
     return ArraySpec(array.shape, array.dtype, scalar, dense, shared)
@@ -68,13 +71,13 @@ def describe(array: np.ndarray, scalar: bool = False) -> ArraySpec:
 
 def overlap(x: np.ndarray | None, out: np.ndarray | None) -> str:
     """`"none"`, `"same"` if each element of one lies exactly on that of the other, or else `"partial"`."""
-    if x is None or out is None or not np.may_share_memory(x, out):
+    if x is None or out is None or on_gpu(x) != on_gpu(out) or not np.may_share_memory(x, out):
         return "none"
-    same = x is out or (x.shape, x.strides, x.itemsize, x.ctypes.data) == (
+    same = x is out or (x.shape, x.strides, x.itemsize, address(x)) == (
         out.shape,
         out.strides,
         out.itemsize,
-        out.ctypes.data,
+        address(out),
     )
     return "same" if same else "partial"
 

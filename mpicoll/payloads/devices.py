@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll.errors import ArgumentTypeError
+from mpicoll.errors import ArgumentTypeError, ArgumentValueError
 
 CPU, GPU = "cpu", "gpu"
 
@@ -31,6 +31,17 @@ def namespace_for(device: str) -> Any:
         return np if device == CPU else import_module("cupy")
     except ImportError as error:
         raise ArgumentTypeError(f"a GPU array needs CuPy (the extra mpicoll[cuda12] or [cuda13]): {error}") from None
+
+
+def require_current_gpu(array: Any) -> Any:
+    """The array, if it is where the current stream and any new array are."""
+    current = namespace(array).cuda.runtime.getDevice()
+    if array.device.id != current:
+        raise ArgumentValueError(
+            f"the array is on GPU {array.device.id}, but the current GPU is {current}: "
+            f"call cupy.cuda.Device({array.device.id}).use() or torch.cuda.set_device({array.device.id}) first"
+        )
+    return array
 
 
 def to_host(array: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 
 from mpicoll import native
 from mpicoll.algorithms.choice import builder_for, choose
+from mpicoll.algorithms.schedule import Schedule
 from mpicoll.errors import ArgumentValueError, Error, RankError
 from mpicoll.failure import guard, process
 from mpicoll.failure.location import locate
@@ -18,6 +19,7 @@ from mpicoll.failure.notices import Broken, GuardId
 from mpicoll.failure.waiting import GroupWait, Wait, seconds_to_report
 from mpicoll.launching.segments import unlink_mpich_segments
 from mpicoll.native.layout import AGREED, DISAGREED, FAILED
+from mpicoll.payloads.devices import GPU
 from mpicoll.transport.executor import ScheduledJob
 from mpicoll.transport.fabric import Fabric
 from mpicoll.transport.mpi import MPI
@@ -49,6 +51,8 @@ class Group:
         self.node: Node | None = None
         self.engine = "messages"
         self.wire, self.post = Wire(self), Post(self)
+        self.gpu: Any = None  # a GpuWire, from the first call on GPU arrays
+        self.gpu_transport: str | None = None
         self._shut: str | None = None
         self._out_of_step = False
         self._exchanges: dict[int, Job] = {}
@@ -88,14 +92,20 @@ class Group:
         self._wire_rounds += 1
 
     def job(self, task: Task, digest: int) -> Job:
+        if task.device == GPU:
+            from mpicoll.gpu.jobs import gpu_job
+
+            return gpu_job(self, task, digest)
         if task.algorithm == "auto" and not task.ordered:
             if self.node and (job := node_job(self.node, task, digest)):
                 return job
             if not self.node and RidingJob.fits(task, self.size):
                 return RidingJob(self, task, digest)
+        return ScheduledJob(self, task, self.schedule(task), digest)
+
+    def schedule(self, task: Task) -> Schedule:
         algorithm = choose(task.collective, self.size, task.ordered) if task.algorithm == "auto" else task.algorithm
-        schedule = builder_for(task.collective, algorithm, task.ordered)(self.rank, self.size, task.root)
-        return ScheduledJob(self, task, schedule, digest)
+        return builder_for(task.collective, algorithm, task.ordered)(self.rank, self.size, task.root)
 
     def agree(self, digest: int) -> None:
         """Return once all ranks have given the same digest, or raise `Disagreed`. 0 agrees with nothing."""
@@ -209,8 +219,15 @@ class Group:
         self.guards = self.uncounted_rounds = self._wire_rounds = 0
         self._out_of_step = False
         self.post.discard(failed)
+        self.close_gpu()
         if self.node:
             self.node.reset(self.resets)
+
+    def close_gpu(self) -> None:
+        """For when no rank is in a call, and all will do this."""
+        if self.gpu:
+            self.gpu.close()
+        self.gpu = self.gpu_transport = None
 
     def shut(self, reason: str) -> None:
         self._shut = self._shut or reason
@@ -220,7 +237,7 @@ class Group:
         """Let go of everything. This waits for no rank and makes no MPI call, so garbage collection may do it."""
         self.shut("it has been closed")
         self.fabric.drop(self)
-        self._wire_rounds, self.node = self.rounds, None
+        self._wire_rounds, self.node, self.gpu = self.rounds, None, None
         self._exchanges.clear()
         for name in ("wire", "post", "_meeting", "_node_wait"):
             vars(self).pop(name, None)

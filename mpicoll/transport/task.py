@@ -7,6 +7,7 @@ import numpy as np
 
 from mpicoll.algorithms.choice import Algorithm
 from mpicoll.algorithms.schedule import PATTERNS, Pattern
+from mpicoll.payloads.devices import CPU
 from mpicoll.reduction.kernels import Combiner
 from mpicoll.reduction.types import Form
 
@@ -45,6 +46,7 @@ class Task(NamedTuple):
     ordered: bool = False  # whether the combiner needs whole arrays, in rank order
     shared_sources: Sequence[int] | None = None  # every rank's address, if all lie in memory that this rank can reach
     shared_outputs: Sequence[int] | None = None
+    device: str = CPU  # of the buffers
 
     @classmethod
     def of(cls, collective: str, lengths: Sequence[int]) -> "Task":

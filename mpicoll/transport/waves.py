@@ -32,10 +32,11 @@ class Step(NamedTuple):
     combines: list[tuple[Kernel, list[Place], int]]
 
 
-def count_waves(task: Task, schedule: Schedule) -> int:
+def count_waves(task: Task, schedule: Schedule, scale: int = 1) -> int:
+    """`scale` makes each that many times larger."""
     if task.ordered:
         return 1
-    itemsize = max(map(task.itemsize, Form))
+    itemsize = max(map(task.itemsize, Form)) / scale
     longest = task.longest / schedule.blocks if task.pattern.free_cut else task.longest
     total = sum(task.lengths) if schedule.scratch else 0
     return int(max(longest * itemsize / SEGMENT_BYTES, total * itemsize * schedule.scratch / _LANE_BYTES)) + 1

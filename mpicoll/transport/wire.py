@@ -36,6 +36,8 @@ def wait_until(done: Callable[[], object], begin: Callable[[], Wait], crowded: b
 
 
 class Wire:
+    lanes, wave_scale = LANES, 1
+
     def __init__(self, group: Group) -> None:
         self._group, self._comm = group, group.fabric.comm
         self._sends: list[list[MPI.Request]] = [[] for _ in range(TAGS_PER_GROUP)]  # in flight, by lane

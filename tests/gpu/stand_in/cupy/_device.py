@@ -24,7 +24,7 @@ class Machine:
 
 
 class _Current(threading.local):
-    device, stream = 0, None
+    device, stream, context = 0, None, 0
 
 
 _current, _lock = _Current(), threading.RLock()
@@ -55,7 +55,7 @@ class Device:
     def use(self):
         if not 0 <= self.id < Machine.devices:
             raise CUDARuntimeError(101)
-        _current.device = self.id
+        _current.device, _current.context = self.id, 1
         return self
 
     def __enter__(self):

@@ -5,4 +5,7 @@ from cupy._device import MemoryPointer as MemoryPointer
 from cupy._device import Stream as Stream
 from cupy._device import alloc_pinned_memory as alloc_pinned_memory
 from cupy._device import get_current_stream as get_current_stream
+from cupy.cuda import compiler as compiler
+from cupy.cuda import driver as driver
 from cupy.cuda import runtime as runtime
+from cupy.cuda._module import Module as Module

@@ -1,0 +1,158 @@
+"""NCCL, for ranks that each have their own GPU: its collectives where they give our result, else its messages."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import cupy
+import numpy as np
+
+from mpicoll.gpu import runtime
+from mpicoll.gpu.kernels import GpuCombiner
+from mpicoll.gpu.source import real_dtype
+from mpicoll.gpu.wire import ByPeer, GpuWire, Obstacle, Waiting
+from mpicoll.reduction.types import Form, Reduction, kind
+
+if TYPE_CHECKING:
+    from mpicoll.transport.group import Group
+    from mpicoll.transport.task import Job, Task
+
+# Not the 16-bit floats, which NCCL rounds at every hop.
+TYPES = {
+    name: f"NCCL_{name.upper()}"
+    for name in ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64")
+}
+OPS: dict[Any, str] = {np.add: "NCCL_SUM", np.multiply: "NCCL_PROD", np.minimum: "NCCL_MIN", np.maximum: "NCCL_MAX"}
+
+_open: set[Any] = set()  # keeps garbage collection from destroying a communicator that a peer is still using
+
+
+def _is_ours_too(reduction: Reduction) -> bool:
+    op, source, accumulator, result = reduction
+    if (
+        op.before
+        or op.combine not in OPS
+        or real_dtype(source).name not in TYPES
+        or not source == accumulator == result
+    ):
+        return False
+    # NCCL's min and max drop NaN, and it has no complex numbers, whose parts can only be added separately.
+    return kind(source) in "iu" or op.combine is np.add or (op.combine is np.multiply and kind(source) == "f")
+
+
+class NcclWire(GpuWire):
+    name = "nccl"
+    lanes = 1  # all ranks must give NCCL their work in one order
+    wave_scale = 64
+
+    @classmethod
+    def check_fit(cls, group: Group, gpus: list[Any], forced: bool) -> None:
+        if len(set(gpus)) < len(gpus) and not forced:
+            raise Obstacle("some ranks share a GPU")
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self._nccl = import_module("cupy.cuda.nccl")
+        self._comm: Any = None
+        if not self._nccl.available:
+            raise Obstacle("CuPy cannot load NCCL")
+        self.greeting = self._nccl.get_unique_id() if group.rank == 0 else None
+
+    def connect(self, greetings: list[Any]) -> None:
+        """In a thread, because NCCL waits for ever for a rank on which it has failed."""
+        joined: Future[Any] = Future()
+
+        def join() -> None:
+            try:
+                cupy.cuda.Device(self.device).use()
+                joined.set_result(self._nccl.NcclCommunicator(self.group.size, greetings[0], self.group.rank))
+            except Exception as error:
+                joined.set_exception(error)
+
+        threading.Thread(target=join, daemon=True).start()
+        self.wait(None for _ in iter(joined.done, True))
+        self._comm = joined.result()
+        _open.add(self._comm)
+
+    def close(self) -> None:
+        if self._comm in _open:
+            _open.remove(self._comm)
+            self._comm.abort()  # `destroy` can wait for peers, which may have aborted theirs
+
+    def _abandon(self) -> None:
+        self.close()  # which ends kernels that are waiting for a peer
+        super()._abandon()
+
+    def _until_stream_is_here(self) -> Waiting:
+        for _ in super()._until_stream_is_here():
+            self._comm.check_async_error()
+            yield
+
+    def _round(self, lane: int, sends: ByPeer, receives: ByPeer) -> Waiting:
+        stream = runtime.current_stream()
+        self._nccl.groupStart()
+        try:
+            for transfer, by_peer in ((self._comm.send, sends), (self._comm.recv, receives)):
+                for peer, buffers in by_peer.items():
+                    for buffer in buffers:
+                        transfer(buffer.data.ptr, buffer.nbytes, self._nccl.NCCL_UINT8, peer, stream)
+        finally:
+            self._nccl.groupEnd()
+        return iter(())  # the stream keeps the order
+
+    def test_own_jobs(self) -> None:
+        nccl, total = self._nccl, cupy.asarray(np.array([self.group.rank], np.int64))
+        self._comm.allReduce(
+            total.data.ptr, total.data.ptr, 1, nccl.NCCL_INT64, nccl.NCCL_SUM, runtime.current_stream()
+        )
+        self.drive({})
+        if total.item() != sum(range(self.group.size)):
+            raise Obstacle("its allreduce gave a wrong sum")
+
+    def own_job(self, task: Task, digest: int) -> Job | None:
+        nccl, comm, combiner = self._nccl, self._comm, task.combiner
+        if task.collective in ("broadcast", "allgather"):
+            method, count, arguments = getattr(comm, _METHODS[task.collective]), task.longest, [nccl.NCCL_UINT8]
+        elif task.collective in _METHODS and isinstance(combiner, GpuCombiner) and _is_ours_too(combiner.reduction):
+            op, dtype = combiner.reduction.op, real_dtype(combiner.reduction.source)
+            method, count = getattr(comm, _METHODS[task.collective]), task.longest * task.itemsize(Form.RAW)
+            count //= dtype.itemsize
+            arguments = [getattr(nccl, TYPES[dtype.name]), getattr(nccl, OPS[op.combine])]
+        else:
+            return None
+        if not count or min(task.lengths) < task.longest:
+            return None
+        arguments += [task.root] if task.collective in ("broadcast", "reduce") else []
+        return _OwnJob(self, task, digest, lambda *ends: method(*ends, count, *arguments, runtime.current_stream()))
+
+
+_METHODS = {
+    "allreduce": "allReduce",
+    "reduce": "reduce",
+    "reduce_scatter": "reduceScatter",
+    "broadcast": "broadcast",
+    "allgather": "allGather",
+}
+
+
+class _OwnJob:
+    def __init__(self, wire: NcclWire, task: Task, digest: int, start: Callable[[int, int], None]) -> None:
+        self._wire, self._digest, self._start, self._count = wire, digest, start, task.longest
+        # NCCL's own average multiplies by a rounded reciprocal, so a mean is a sum, and then our division.
+        averages = isinstance(task.combiner, GpuCombiner) and task.combiner.reduction.op.averages
+        self._divide = task.combiner.kernel((Form.PARTIAL,), (Form.FINAL,)) if task.combiner and averages else None
+
+    def run(self, source: Any, output: Any) -> None:
+        self._wire.group.agree(self._digest)
+        self._wire.drive({0: self._steps(source, output)})
+
+    def _steps(self, source: Any, output: Any) -> Iterator[None]:
+        # Where a rank has only one of the two, NCCL does not touch the other.
+        self._start((output if source is None else source).data.ptr, (source if output is None else output).data.ptr)
+        if self._divide and output is not None:
+            self._divide([output, output], self._count)
+        yield from ()
