@@ -93,13 +93,18 @@ class Communicator:
         op: str | Fold = "sum",
         *,
         dtype: DTypeLike | None = None,
+        exact: bool = False,
+        weight: float | None = None,
         out: Any = None,
         algorithm: Algorithm = "auto",
     ) -> Any:
-        """`np.sum(np.stack(xs), axis=0)`, and likewise for each op."""
-        result = self._replay(x, out, "allreduce", algorithm, op, dtype)
+        """`np.sum(np.stack(xs), axis=0)`, and likewise for each op.
+
+        With `exact=True` a sum is correctly rounded. With op "mean", `weight` is this rank's, such as its sample count.
+        """
+        result = self._replay(x, out, "allreduce", algorithm, op, dtype, None, exact, weight)
         if result is NotImplemented:
-            return self._call(describe_reduction, x, out, "allreduce", algorithm, op, dtype)
+            return self._call(describe_reduction, x, out, "allreduce", algorithm, op, dtype, None, exact, weight)
         return result
 
     def reduce(
@@ -109,13 +114,15 @@ class Communicator:
         *,
         root: int = 0,
         dtype: DTypeLike | None = None,
+        exact: bool = False,
+        weight: float | None = None,
         out: Any = None,
         algorithm: Algorithm = "auto",
     ) -> Any:
         """`allreduce`'s result on `root`, and None elsewhere."""
-        result = self._replay(x, out, "reduce", algorithm, op, dtype, root)
+        result = self._replay(x, out, "reduce", algorithm, op, dtype, root, exact, weight)
         if result is NotImplemented:
-            return self._call(describe_reduction, x, out, "reduce", algorithm, op, dtype, root)
+            return self._call(describe_reduction, x, out, "reduce", algorithm, op, dtype, root, exact, weight)
         return result
 
     def reduce_scatter(
@@ -125,13 +132,15 @@ class Communicator:
         *,
         axis: int = 0,
         dtype: DTypeLike | None = None,
+        exact: bool = False,
+        weight: float | None = None,
         out: Any = None,
         algorithm: Algorithm = "auto",
     ) -> Any:
         """This rank's part of `allreduce`'s result, cut as `np.array_split` cuts."""
-        result = self._replay(x, out, "reduce_scatter", algorithm, op, dtype, axis)
+        result = self._replay(x, out, "reduce_scatter", algorithm, op, dtype, axis, exact, weight)
         if result is NotImplemented:
-            return self._call(describe_reduction, x, out, "reduce_scatter", algorithm, op, dtype, axis)
+            return self._call(describe_reduction, x, out, "reduce_scatter", algorithm, op, dtype, axis, exact, weight)
         return result
 
     def scan(
@@ -141,13 +150,15 @@ class Communicator:
         *,
         exclusive: bool = False,
         dtype: DTypeLike | None = None,
+        exact: bool = False,
+        weight: float | None = None,
         out: Any = None,
         algorithm: Algorithm = "auto",
     ) -> Any:
         """The reduction of `xs[:rank + 1]`. If exclusive, of `xs[:rank]`, and None on rank 0."""
-        result = self._replay(x, out, "scan", algorithm, op, dtype, exclusive)
+        result = self._replay(x, out, "scan", algorithm, op, dtype, exclusive, exact, weight)
         if result is NotImplemented:
-            return self._call(describe_reduction, x, out, "scan", algorithm, op, dtype, exclusive)
+            return self._call(describe_reduction, x, out, "scan", algorithm, op, dtype, exclusive, exact, weight)
         return result
 
     def broadcast(self, x: Any = None, *, root: int = 0, out: Any = None, algorithm: Algorithm = "auto") -> Any:

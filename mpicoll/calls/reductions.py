@@ -8,13 +8,14 @@ import numpy as np
 
 from mpicoll.algorithms.choice import normalize
 from mpicoll.algorithms.schedule import PATTERNS, split_evenly
+from mpicoll.calls.arithmetic import copies_input, reduction_job
 from mpicoll.calls.array_plan import ArrayPlan, common_device, elementwise_plan, with_shared_buffers
 from mpicoll.calls.description import Call, Plan, Request, as_axis, as_integer, as_rank, require_equal, require_fit
 from mpicoll.calls.folds import FoldPlan, name_function
-from mpicoll.errors import ArgumentTypeError, MismatchError
+from mpicoll.calls.weights import with_weight
+from mpicoll.errors import ArgumentTypeError, ArgumentValueError, MismatchError
 from mpicoll.payloads import arrays
 from mpicoll.payloads.devices import namespace_for
-from mpicoll.reduction.kernels import TableCombiner
 from mpicoll.reduction.ops import OPS, Op, find_op
 from mpicoll.reduction.types import Reduction, native, reduction_for
 from mpicoll.transport.group import Group
@@ -22,11 +23,23 @@ from mpicoll.transport.task import Task
 
 
 def describe_reduction(
-    group: Group, x: Any, out: Any, name: str, algorithm: Any, op: Any, dtype: Any, where: Any = None
+    group: Group,
+    x: Any,
+    out: Any,
+    name: str,
+    algorithm: Any,
+    op: Any,
+    dtype: Any,
+    where: Any = None,
+    exact: bool = False,
+    weight: Any = None,
 ) -> Request:
     """`where` is the root of a reduce, the axis of a reduce_scatter, or whether a scan is exclusive."""
     found = find_op(op)
     options: dict[str, Any] = {"op": found.name if isinstance(found, Op) else name_function(found)}
+    options |= {"exact": bool(exact), "weighted": weight is not None}
+    if exact and not isinstance(found, Op):
+        raise ArgumentValueError("exact=True is for sum, mean and sum_sqr, not for a function")
     if name == "reduce":
         options["root"] = as_rank("root", where, group.size)
     elif name == "scan":
@@ -42,7 +55,9 @@ def describe_reduction(
     spec = arrays.describe(array, isinstance(x, arrays.SCALAR_TYPES))
     out_spec = None if output is None else arrays.describe(output)
     call = Call(name, tuple(options.items()), spec, out_spec, arrays.overlap(array, output))
-    return Request(call, plan_reduction, array if isinstance(found, Op) else (array, found), output)
+    return with_weight(
+        Request(call, plan_reduction, array if isinstance(found, Op) else (array, found), output), weight
+    )
 
 
 def _as_dtype(dtype: Any) -> np.dtype:
@@ -83,18 +98,17 @@ def plan_reduction(group: Group, calls: list[Call], digest: int) -> Plan:
         return reduction_for(OPS[options["op"]], source, options["dtype"], out.dtype if out else None)
 
     reduction = _common_reduction(group, receivers, reduction_on, calls)
-    combiner = TableCombiner(reduction, pattern.inputs(group.rank, group.size) if pattern.inputs else 0)
 
     def plan_for(shape: tuple[int, ...]) -> ArrayPlan:
         task, result = task_and_shape(shape)
-        task = task._replace(combiner=combiner)
-        job = group.job(task if axis else with_shared_buffers(group, task, calls, source), digest)
+        task = task if axis else with_shared_buffers(group, task, calls, source)
+        job = reduction_job(group, task, reduction, options, digest)
         dtype = arrays.canonical(reduction.result)
         return ArrayPlan(job, source, result, dtype, pattern.free_cut, axis, own.x.scalar, namespace_for(device))
 
-    return (
-        elementwise_plan(calls, own.x.shape, source.itemsize, plan_for) if pattern.free_cut else plan_for(own.x.shape)
-    )
+    if not pattern.free_cut:
+        return plan_for(own.x.shape)
+    return elementwise_plan(calls, own.x.shape, source.itemsize, plan_for, copies_input(group, calls))
 
 
 def _common_reduction(

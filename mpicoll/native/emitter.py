@@ -114,6 +114,11 @@ class Emitter:
         builder.position_at_end(after)
         return index, current
 
+    def each_vector(self, count: Word, width: int, body: Callable[[Word, Word | None], None]) -> None:
+        """Calls `body(index, lanes)`, where `lanes` is how many are in use, or None for all."""
+        done, _ = self.loop(0, count - (width - 1), width, lambda index, _: body(index, None))
+        self.loop(done, count, width, lambda index, _: body(index, count - index))
+
     def first_lanes(self, width: int, count: Word) -> Vector:
         """A mask. `count` lies between 0 and `width`."""
         dtype = np.dtype(np.uint8 if width < 256 else np.uint16)

@@ -29,4 +29,18 @@ def round_rows(rows: int, totals: int, width: int, to_odd: int, divisor: int) ->
         floats_at(totals)[column] = digits.round_row(words_at(rows + column * _ROW_BYTES), to_odd != 0, divisor)
 
 
-EXPORTS = {"add_columns": add_columns, "round_rows": round_rows}
+@numba.cfunc("int64(int64, int64, int64, int64, int64, int64, int64)", **OPTIONS)
+def settle_columns(scratch: int, block: int, height: int, width: int, totals: int, to_odd: int, divisor: int) -> int:
+    """Sum and round the columns whose totals have all bits set."""
+    row = words_at(scratch)
+    for column in range(width):
+        if words_at(totals)[column] == -1:
+            for place in range(digits.LENGTH):
+                row[place] = 0
+            for index in range(height):
+                digits.add(row, words_at(block)[index * width + column])
+            floats_at(totals)[column] = digits.round_row(row, to_odd != 0, divisor)
+    return 0
+
+
+EXPORTS = {"add_columns": add_columns, "round_rows": round_rows, "settle_columns": settle_columns}

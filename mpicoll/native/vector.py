@@ -36,6 +36,15 @@ class Vector(NDArrayOperatorsMixin):
         scalar = scalar.view(f"i{dtype.itemsize}") if isinstance(element, ir.IntType) else scalar
         return cls(builder, ir.VectorType(element, width)([scalar.item()] * width), dtype)
 
+    @staticmethod
+    def interleave(vectors: Sequence["Vector"]) -> "Vector":
+        """The first lane of each, then the second lane of each, and so on."""
+        joined, width = vectors[0], vectors[0].width
+        for vector in vectors[1:]:
+            padded = vector.pick([lane % width for lane in range(joined.width)])
+            joined = joined.pick(range(joined.width + width), padded)
+        return joined.pick([each * width + lane for lane in range(width) for each in range(len(vectors))])
+
     @property
     def lanes(self) -> Lanes:
         return Lanes(self.builder, self.value, self.dtype)
@@ -62,6 +71,14 @@ class Vector(NDArrayOperatorsMixin):
         model = next(choice for choice in choices if isinstance(choice, Vector))
         chosen = self.builder.select(self.value, *(model._operand(choice).value for choice in choices))
         return Vector(self.builder, chosen, model.dtype)
+
+    def any(self) -> ir.Value:
+        """Whether this mask has a lane set."""
+        return intrinsic(self.builder, "vector.reduce.or", self.value, result=ir.IntType(1))
+
+    def as_read(self) -> "Vector":
+        """What NumPy makes of these bytes: it takes any but 0 as True."""
+        return self.view(np.uint8).astype(bool) if self.dtype == _BOOL else self
 
     def byteswap(self) -> "Vector":
         bits = self.view(f"u{self.dtype.itemsize}")

@@ -108,9 +108,15 @@ class Certified(Accumulator):
         high, low = two_sum(state[0], state[1])
         # Generous enough to cover the rounding of the bound itself, and of `low` plus or minus it.
         margin = np.where(state[2] > 0, state[2] * 2 + np.abs(low) * 2.0**-51, 0)
-        below, above = (self._round(high, end, count) for end in (low - margin, low + margin))
+        result, signed = self.reduction.result, f"i{self.reduction.result.itemsize}"
+        ends = (self._total(high, end, count) for end in (low - margin, low + margin))
+        below, above = (convert(end, result).view(signed) for end in ends)
         settled = np.where(below == above, below, -1)
-        return np.where(np.isfinite(state[0]), settled, self.bits(state[0])).view(self.reduction.result)
+        return np.where(np.isfinite(state[0]), settled, self.bits(state[0])).view(result)
+
+    def finish_without_doubt(self, state: State, count: Any) -> Any:
+        """The bits of `finish`, at less than half its cost, for a state that has lost nothing."""
+        return self.bits(self._total(state[0], np.where(np.isfinite(state[0]), state[1], 0), count))
 
     @property
     def rounds_twice(self) -> bool:
@@ -125,10 +131,9 @@ class Certified(Accumulator):
             np.isnan(total), int(np.array(np.nan, result).view(signed)), convert(total, result).view(signed)
         )
 
-    def _round(self, high: Any, low: Any, count: Any) -> Any:
+    def _total(self, high: Any, low: Any, count: Any) -> Any:
         total = _to_odd(*two_sum(high, low)) if self.rounds_twice else high + low
-        result = self.reduction.result
-        return convert(total / count if self.reduction.op.averages else total, result).view(f"i{result.itemsize}")
+        return total / count if self.reduction.op.averages else total
 
 
 def accumulator_for(reduction: Reduction, count: int) -> Accumulator:

@@ -186,11 +186,7 @@ class _Writer:
 
     def _add(self, state: Carried, addresses: Sequence[Word], count: Word | None) -> Carried:
         values = [value for address in addresses for value in self._read(address, count)]
-        if self.swapped:
-            values = [value.byteswap() for value in values]
-        if self.source.kind == "b":  # NumPy takes any byte but 0 as True
-            values = [value.view(np.uint8).astype(bool) for value in values]
-        group = self.accumulator.start(values)
+        group = self.accumulator.start([value.byteswap() if self.swapped else value.as_read() for value in values])
         return group if state is self.nothing else self.accumulator.merge(state, group)
 
     def _read(self, address: Word, count: Word | None) -> list[Vector]:

@@ -39,7 +39,7 @@ class TableCombiner(NamedTuple):
         address = self.address(sources, targets)
         if address is None:
             return partial(self._combine_in_numpy, sources, targets)
-        return partial(_call, _PROTOTYPE(address), ctypes.c_int64 * (len(sources) + len(targets)))
+        return as_kernel(address, len(sources) + len(targets))
 
     def address(self, sources: tuple[Form, ...], targets: tuple[Form, ...]) -> int | None:
         divisor = self.inputs if self.reduction.op.averages else 1
@@ -68,6 +68,10 @@ def divide(total: np.ndarray, count: int) -> np.ndarray:
 
 
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+
+
+def as_kernel(address: int, buffers: int) -> Kernel:
+    return partial(_call, _PROTOTYPE(address), ctypes.c_int64 * buffers)
 
 
 def _call(function: Callable[..., None], table: type, buffers: Sequence[np.ndarray], count: int) -> None:

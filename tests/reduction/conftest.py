@@ -6,7 +6,7 @@ from mpicoll.reduction import axis
 
 
 @pytest.fixture(params=["compiled", "numpy"])
-def engine(request, monkeypatch):
+def kernels(request, monkeypatch):
     """Runs a test with compiled kernels, and again as if Numba were missing."""
     native.address_of(np.empty(1))  # settled for good by its first use
     if request.param == "numpy":

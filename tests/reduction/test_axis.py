@@ -89,7 +89,7 @@ def random_view(rng, dtype, op):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_op_on_any_axes_and_strides(engine, dtype):
+def test_every_op_on_any_axes_and_strides(kernels, dtype):
     rng = np.random.default_rng(DTYPES.index(dtype))
     for op in OPS:
         if op.startswith("bitwise") and is_float(dtype):
@@ -104,7 +104,7 @@ def test_every_op_on_any_axes_and_strides(engine, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "op"), [("i1", "sum"), ("f4", "max"), ("f8", "mean")])
-def test_many_layouts(engine, dtype, op):
+def test_many_layouts(kernels, dtype, op):
     rng = np.random.default_rng(1)
     for _ in range(100):
         x = random_view(rng, np.dtype(dtype), op)
@@ -134,7 +134,7 @@ def test_int32_sum_of_squares_on_long_axes(shape):
         assert_like_numpy(prepare_reduce_axis(x + 1, "sum_sqr", axis, dtype=dtype)(x), x, "sum_sqr", axis, dtype=dtype)
 
 
-def test_float16_mean_of_a_long_axis(engine):
+def test_float16_mean_of_a_long_axis(kernels):
     x = np.random.default_rng(4).random((1, 65536, 5)).astype("f2")
     expected = x.mean(1, "f8").astype("f2")
     assert_same_bits(mc.reduce_axis(x, "mean", 1), expected)
@@ -152,7 +152,7 @@ def test_float32_ones_are_all_counted():
 @pytest.mark.parametrize(
     ("shape", "axis"), [((10**6,), 0), ((10**6, 3), 0), ((20_000, 100), 0), ((10**5, 2, 9), (0, 2))]
 )
-def test_accuracy_does_not_decay(engine, dtype, shape, axis):
+def test_accuracy_does_not_decay(kernels, dtype, shape, axis):
     x = np.full(shape, 0.1, dtype)
     np.testing.assert_array_max_ulp(mean := mc.reduce_axis(x, "mean", axis), np.full_like(mean, 0.1), 1)
 
@@ -166,7 +166,7 @@ def test_narrow_integer_totals_never_overflow(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
-def test_nan_and_infinity_in_any_place(engine, dtype):
+def test_nan_and_infinity_in_any_place(kernels, dtype):
     for length, special in itertools.product((3, 21, 150), (np.nan, np.inf)):
         x = np.where(np.eye(length), special, 1).astype(dtype)
         for op, axis in itertools.product(("sum", "min", "max"), (0, 1)):
@@ -189,7 +189,7 @@ def test_times():
     )
 
 
-def test_out_may_overlap_or_have_any_layout(engine):
+def test_out_may_overlap_or_have_any_layout(kernels):
     original = np.random.default_rng(5).integers(100, size=(40, 300)).astype("f4")
     for axis, pick in [
         (0, lambda x: x[7]),
@@ -253,7 +253,7 @@ def test_a_prepared_step_takes_any_layout_but_no_other_shape_or_dtype():
 @pytest.mark.parametrize(
     "options", [{}, {"op": "sum_sqr", "axis": 0}, {"op": "max", "axis": 1}, {"exact": True}], ids=str
 )
-def test_the_workspace_is_small_and_known_beforehand(engine, options):
+def test_the_workspace_is_small_and_known_beforehand(kernels, options):
     x = np.ones((2000, 4000), ">f4")[:, ::2]
     step = prepare_reduce_axis(x, **options)
     step(x)

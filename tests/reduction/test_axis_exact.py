@@ -9,7 +9,7 @@ from mpicoll.reduction.exact import exact_partial, round_digits
 from mpicoll.reduction.ops import OPS
 from mpicoll.reduction.types import reduction_for
 
-pytestmark = pytest.mark.usefixtures("engine")
+pytestmark = pytest.mark.usefixtures("kernels")
 
 
 @pytest.mark.parametrize("op", ["sum", "mean"])

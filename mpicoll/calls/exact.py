@@ -1,0 +1,61 @@
+"""`exact=True` in a collective: sums that partial results left in doubt are taken again, from the inputs."""
+
+import numpy as np
+
+from mpicoll.reduction import exact
+from mpicoll.reduction.exact_kernels import ExactCombiner
+from mpicoll.transport.group import Group
+from mpicoll.transport.node_jobs import NodeJob
+from mpicoll.transport.task import Disagreed, Job, Task, as_bytes
+from mpicoll.transport.wire import RidingJob
+
+_GATHERED_BYTES = 1 << 20  # at one time, from all ranks together
+
+
+def exact_job(group: Group, task: Task, digest: int) -> Job:
+    job = group.job(task, digest)
+    sees_every_input = isinstance(job, NodeJob | RidingJob)
+    return job if sees_every_input else SettledJob(group, task, job, digest)
+
+
+class SettledJob:
+    def __init__(self, group: Group, task: Task, job: Job, digest: int) -> None:
+        assert isinstance(task.combiner, ExactCombiner)
+        self._group, self._task, self._job, self._digest = group, task, job, digest
+        self._reduction, self._inputs = exact.by_parts(task.combiner.reduction), task.combiner.inputs
+        wants = task.wants(group.rank, group.size)
+        self._start = task.start_in_source(wants.start, group.rank, group.size) * task.combiner.parts if wants else 0
+
+    def run(self, source: np.ndarray | None, output: np.ndarray | None) -> None:
+        if source is not None and np.may_share_memory(source, as_bytes(output)):
+            source = source.copy()
+        self._job.run(source, output)
+        values, results = as_bytes(source).view(self._reduction.source), as_bytes(output).view(self._reduction.result)
+        places = self._places_in_doubt(results)
+        step = max(1, _GATHERED_BYTES // (values.itemsize * self._group.size))
+        for start in range(0, len(places), step):
+            chosen = places[start : start + step]
+            gathered = self._allgather(values[chosen])[: self._inputs]
+            own = (chosen >= self._start) & (chosen < self._start + len(results))
+            if own.any():
+                again = results[chosen[own] - self._start]
+                exact.settle(gathered[:, own], self._reduction, (0,), again)
+                results[chosen[own] - self._start] = again
+
+    def _places_in_doubt(self, results: np.ndarray) -> np.ndarray:
+        """In the source, on any rank."""
+        doubtful = exact.unsettled(results)
+        places = np.empty(0, np.intp) if doubtful is None else np.flatnonzero(doubtful) + self._start
+        if self._task.collective == "allreduce":  # all ranks have the same result
+            return places
+        try:
+            self._group.agree(0 if len(places) else self._digest)
+        except Disagreed:
+            return np.unique(np.concatenate(self._group.exchange(places)))
+        return places
+
+    def _allgather(self, values: np.ndarray) -> np.ndarray:
+        gathered = np.empty((self._group.size, len(values)), values.dtype)
+        task = Task.of("allgather", [values.nbytes] * self._group.size)._replace(algorithm=self._task.algorithm)
+        self._group.job(task, self._digest).run(values, gathered)
+        return gathered
