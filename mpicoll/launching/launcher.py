@@ -34,7 +34,10 @@ class Launcher(NamedTuple):
         """The command that starts `program` on `ranks` ranks, however few cores there are."""
         command = [self.path, "-n", str(ranks)]
         if self.family == OPEN_MPI:
-            if not any("oversubscribe" in option.lower() for option in options):
+            given = " ".join(options).lower()
+            if "-machinefile" in options and "map-by" not in given:
+                command += ["--map-by", "slot:OVERSUBSCRIBE"]  # or Open MPI 5 goes by cores, not by the file's counts
+            elif "oversubscribe" not in given:
                 command.append("--oversubscribe")
             # The other launchers hand the whole environment to other hosts; this one only what it is told to.
             command += [word for name in sorted(os.environ) if name.startswith(_FORWARDED) for word in ("-x", name)]

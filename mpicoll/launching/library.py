@@ -3,13 +3,17 @@
 import ctypes
 import functools
 import json
+import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
 from mpicoll.errors import LaunchError
+
+_LONGEST_VERSION_TEXT = 8192
 
 
 class Library(NamedTuple):
@@ -51,6 +55,19 @@ def describe_library(mpi: ModuleType) -> Library:
     return Library(vendor, ".".join(map(str, version)), str(Path(symbol.file.decode()).resolve()))
 
 
+def is_mpich_without_pmix() -> bool:
+    """Load the library as mpi4py would, but run none of mpi4py. Such an MPICH aborts in MPI_Init under PMIx."""
+    try:
+        extension = find_spec("mpi4py.MPI")
+        library = ctypes.CDLL(extension.origin if extension else None)
+        text = ctypes.create_string_buffer(_LONGEST_VERSION_TEXT)
+        library.MPI_Get_library_version(text, ctypes.byref(ctypes.c_int()))
+    except (ImportError, RuntimeError, OSError, AttributeError):
+        return False  # `import_mpi` will say what is wrong
+    speaks_pmix = hasattr(library, "PMIx_Init") or b"pmix" in text.value
+    return text.value.startswith(b"MPICH Version") and not speaks_pmix
+
+
 @functools.cache
 def find_library() -> Library:
     """Ask a fresh interpreter: an import here would decide for this whole process whether mpi4py starts MPI."""
@@ -61,8 +78,6 @@ def find_library() -> Library:
 
 
 if __name__ == "__main__":
-    import os
-
     os.environ["MPI4PY_RC_INITIALIZE"] = "false"
     try:
         print(json.dumps(describe_library(import_mpi())))

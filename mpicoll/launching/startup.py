@@ -7,7 +7,7 @@ import threading
 from types import ModuleType
 
 from mpicoll.errors import LaunchError
-from mpicoll.launching.library import describe_library, import_mpi
+from mpicoll.launching.library import Library, describe_library, find_library, import_mpi, is_mpich_without_pmix
 from mpicoll.launching.lifeline import die_with_launcher
 from mpicoll.launching.task import (
     Task,
@@ -44,7 +44,8 @@ def settle_as_rank(task: Task) -> None:
 def _start() -> ModuleType:
     task = current_task()
     if task is not None:
-        _check_connection()
+        if "mpi4py.MPI" not in sys.modules:
+            _check_connection(task)
         settle_as_rank(task)
     elif is_child_of_rank():
         for name in os.environ.keys() - without_launcher(os.environ).keys():
@@ -54,7 +55,7 @@ def _start() -> ModuleType:
     if not mpi.Is_initialized():
         _initialize(mpi)
     if task is not None and task.size > 1 and mpi.COMM_WORLD.Get_size() == 1:
-        raise _mismatch(task, mpi)
+        raise _mismatch(task, describe_library(mpi))
     hide_launcher()
     return mpi
 
@@ -82,8 +83,12 @@ def _refuse_finalized(mpi: ModuleType) -> None:
         )
 
 
-def _check_connection() -> None:
-    if "PMI_FD" in os.environ and pmi_socket() is None and "mpi4py.MPI" not in sys.modules:
+def _check_connection(task: Task) -> None:
+    """These would not get as far as a world of one: MPI_Init would abort, with no word on the fix."""
+    only_pmix = "PMIX_RANK" in os.environ and not {"PMI_FD", "PMI_PORT"} & os.environ.keys()
+    if only_pmix and is_mpich_without_pmix():
+        raise _mismatch(task, find_library())
+    if "PMI_FD" in os.environ and pmi_socket() is None:
         raise LaunchError(
             f"the connection to the launcher (PMI_FD={os.environ['PMI_FD']}) was closed before this process started. "
             "If its parent is a wrapper, it must keep descriptors open: subprocess.run(..., close_fds=False). "
@@ -91,8 +96,7 @@ def _check_connection() -> None:
         )
 
 
-def _mismatch(task: Task, mpi: ModuleType) -> LaunchError:
-    library = describe_library(mpi)
+def _mismatch(task: Task, library: Library) -> LaunchError:
     fix = f"Start the job with `mpicoll run -n {task.size} script.py`, which picks the library's own mpiexec"
     if task.variable.startswith("SLURM"):
         plugin = "pmix" if library.vendor == "Open MPI" else "pmi2"
@@ -101,5 +105,5 @@ def _mismatch(task: Task, mpi: ModuleType) -> LaunchError:
         fix += ", or set MPI4PY_LIBMPI to the libmpi.so that belongs to this launcher."
     return LaunchError(
         f"the launcher does not match the MPI library: {task.launcher} started {task.size} tasks "
-        f"({task.variable}={task.size}), but {library} gives each a world of size 1. {fix}"
+        f"({task.variable}={task.size}), but to {library} each is a world of size 1. {fix}"
     )

@@ -15,6 +15,12 @@ from typing import NamedTuple
 _CLAIM = "MPICOLL_RANK_PROCESS"
 # How a process reaches the launcher, and together with these, which task of which launch it is.
 _CONTACT = ("PMI_FD", "PMI_PORT", "PMIX_NAMESPACE", "PMIX_RANK")
+_OPEN_MPI_4_CONTACT = (
+    "OMPI_MCA_ess",
+    "OMPI_MCA_orte_launch",
+    "OMPI_MCA_orte_hnp_uri",
+    "OMPI_MCA_orte_local_daemon_uri",
+)
 _MPI_IDENTITY = (*_CONTACT, "PMI_RANK", "PMI_SIZE", "PMI_ID", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
 _SLURM_STEP = ("SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS")
 _IDENTITY = (*_MPI_IDENTITY, *_SLURM_STEP, "SLURM_PROCID")
@@ -87,7 +93,7 @@ def claim_task() -> None:
 
 def hide_launcher() -> None:
     """Once MPI has started, keep even children that use mpi4py directly from reaching the launcher."""
-    for name in _CONTACT:
+    for name in (*_CONTACT, *_OPEN_MPI_4_CONTACT):
         os.unsetenv(name)  # leaves os.environ as it is, for the script to read
 
 

@@ -69,6 +69,15 @@ def test_open_mpi_as_root_needs_consent(monkeypatch):
     assert OPEN_MPI_ROOT_CONSENT.items() <= launcher.environment().items()
 
 
+def test_open_mpi_is_told_what_the_other_launchers_do_unasked(monkeypatch):
+    monkeypatch.setenv("MPICOLL_ENGINE", "messages")
+    launcher = Launcher("mpiexec", "Open MPI")
+    command = " ".join(launcher.command(9, ["program"]))
+    assert "--oversubscribe" in command and "-x MPICOLL_ENGINE" in command
+    assert "slot:OVERSUBSCRIBE" in launcher.command(9, ["program"], options=["-machinefile", "hosts"])
+    assert launcher.hostfile_text({"a": 2, "b": 1}) == "a slots=2\nb slots=1\n"
+
+
 def test_users_mpi_settings_survive_in_a_batch_script(monkeypatch):
     chosen = {"SLURM_PROCID": "0", "OMPI_MCA_orte_tmpdir_base": "/scratch", "PMI_MMAP_SYNC_WAIT_TIME": "300"}
     monkeypatch.setattr(os, "environ", chosen)

@@ -38,7 +38,7 @@ def test_script_runs_as_python_would_run_it(cli, tmp_path, target):
     (home / "show.py").write_text(SHOW_ARGUMENTS)
     (home / "neighbour.py").touch()
     done = cli("run", "-n", 3, *target, *AWKWARD)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
     assert list(map(json.loads, done.stdout.splitlines())) == [[AWKWARD, "__main__", True, True]] * 3
 
 

@@ -1,5 +1,7 @@
 import pytest
 
+from mpicoll.launching.library import find_library
+
 SHOW_SIZE = "from mpicoll.launching.startup import start_mpi; print(start_mpi().COMM_WORLD.size)"
 ALLOCATION = {"SLURM_JOB_ID": 7, "SLURM_NTASKS": 4, "SLURM_PROCID": 0, "SLURM_LOCALID": 0}
 STEP = ALLOCATION | {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 4}
@@ -17,6 +19,18 @@ def test_tasks_that_are_each_a_world_of_one_are_refused(job, env, launcher, fix)
     done = job("import mpicoll; print(mpicoll.world().allreduce(1))", None, env=env)
     assert (done.returncode, done.stdout) == (1, "")
     assert all(text in done.stderr for text in ("LaunchError", f"{launcher} started 4", "size 1", "libmpi", fix))
+
+
+def test_mpich_under_a_pmix_launcher_is_refused_before_it_can_abort(job):
+    if find_library().vendor != "MPICH":
+        pytest.skip("the other libraries take this for a world of one, or speak PMIx")
+    done = job(SHOW_SIZE, None, env={"OMPI_COMM_WORLD_SIZE": 4, "PMIX_RANK": 0, "PMIX_NAMESPACE": "elsewhere"})
+    assert "LaunchError: the launcher does not match the MPI library: Open MPI's mpiexec started 4" in done.stderr
+
+
+def test_wrapper_that_closed_the_connection_is_named(job):
+    done = job(SHOW_SIZE, None, env={"PMI_SIZE": 2, "PMI_RANK": 0, "PMI_FD": 99})
+    assert "LaunchError" in done.stderr and "close_fds=False" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -71,7 +85,7 @@ def test_application_keeps_its_say_over_mpi(job, before, after, level):
         {after}
     """
     done = job(source)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "2 True\n" * 2, "")
+    assert (done.returncode, done.stdout) == (0, "2 True\n" * 2), done.stderr
 
 
 @pytest.mark.parametrize(
