@@ -11,6 +11,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Self
@@ -236,8 +237,22 @@ class Communicator:
         part._adopt(group, self.timeout)
         return part
 
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Call `function`, one of this communicator's calls or a prepared step, while the caller goes on.
+
+        Calls run in the order submitted, and blocking calls queue behind them. Leave the arrays alone until the future
+        is done. It cannot be cancelled, and an error that nobody reads from it is raised by `close`, or at exit.
+        """
+        owner = getattr(function, "__self__", self)
+        if not callable(function):
+            raise ArgumentTypeError(f"submit takes a call, such as comm.allreduce, not {type(function).__name__}")
+        if isinstance(owner, Communicator) and owner is not self:
+            raise ArgumentValueError("this call belongs to another communicator: use that one's submit")
+        return self._session.background.submit(function, args, kwargs)
+
     def guard(self) -> AbstractContextManager[None]:
         """Collective. An exception that leaves the block on one rank is a `RankError` on the others."""
+        self._session.background.wait()
         return guarded(self._group, lambda: self._meet("the end of guard"))
 
     def _meet(self, name: str) -> None:
@@ -246,10 +261,13 @@ class Communicator:
 
     def close(self) -> None:
         """Collective. Communicators split from this one stay open."""
+        self._session.background.wait()
         if self._group.is_usable():
             self._meet("close")
             self._group.close_gpu()
         self._release()
+        if unread := self._session.background.take_unread():
+            raise unread
 
     def _release(self) -> None:
         self._replay = replay.never
@@ -268,6 +286,8 @@ class Communicator:
         # The others may be anywhere, so tell them instead of waiting for them.
         cause = "".join(traceback.format_exception_only(error)).strip()
         self._group.break_off(RankError(f"rank {self.rank} closed the communicator after {cause}", self.rank))
+        if (unread := self._session.background.take_unread()) and not isinstance(unread, RankError):
+            error.add_note(f"A submitted call had failed too: {unread}")
         self._release()
 
 

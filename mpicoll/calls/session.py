@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from mpicoll.calls.background import Background
 from mpicoll.calls.description import Call, Finished, Plan, Request, require_same_options
 from mpicoll.calls.refusal import shared_error
 from mpicoll.errors import Error
@@ -36,12 +37,15 @@ class Session:
         self._only_thread = None if MPI.Query_thread() == MPI.THREAD_MULTIPLE else threading.get_ident()
         self._guesses: dict[Call, tuple[bytes, Plan]] = {}  # the pickle is kept, since equal calls may pickle unequally
         self._plans: dict[int, Plan] = {}
+        self.background = Background(group, threads_allowed=self._only_thread is None)
 
     def __enter__(self) -> None:
         """Take the group for one call."""
         group = self.group
         if process.forked:
             group.check_unbroken()
+        if self.background.pending:
+            self.background.wait()
         if self._only_thread not in (None, threading.get_ident()):
             raise Error(
                 "MPI was started without MPI_THREAD_MULTIPLE, so only the thread that made a communicator may use it"
@@ -136,6 +140,7 @@ class Session:
         return _keep(self._plans, digest, request.planner(self.group, [distinct[one] for one in pickles], digest))
 
     def release(self) -> None:
+        self.background.stop()
         if self._lock.locked() or (self.group.node and self.group.node.words[BUSY]):
             return self.group.shut("it has been closed")  # another thread is still using its memory
         self.group.release()

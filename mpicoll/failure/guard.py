@@ -5,6 +5,7 @@ call, and sends everyone a notice instead. The notice interrupts their waits, so
 rank has everyone's notice, nobody is inside a transfer, and it can reset the group and those derived from it.
 """
 
+import copy
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from mpicoll.transport.group import Group
 
 _active: list["_Guard"] = []  # of all threads, outermost first
+before_reset: list[Callable[[list["Group"]], None]] = []  # each waits for our own threads to leave these groups
 
 
 class _Guard:
@@ -26,6 +28,7 @@ class _Guard:
         group.guards += 1
         self.group, self.thread, self.recovering = group, threading.get_ident(), False
         self.id: GuardId = group.context, group.resets, group.guards
+        self.own_failure: RankError | None = None  # interrupts this rank's submitted calls, before it may tell others
 
     def covers(self, group: "Group | None") -> bool:
         return group is not None and self.group.context in group.lineage
@@ -41,16 +44,20 @@ class _Guard:
         notices = self.notices()
         failed = {rank: notice for rank, notice in notices.items() if not notice.secondhand} or notices
         if not failed:
-            return None
+            return self.own_failure and copy.copy(self.own_failure)
         rank, notice = next(iter(failed.items()))
         also = f" (and {name_ranks(list(failed)[1:])} failed too)" if len(failed) > 1 else ""
         return RankError(f"rank {rank} raised {notice.summary}{also}\n\nOn rank {rank}:\n{notice.traceback}", rank)
 
     def recover(self, error: BaseException) -> None:
-        group, self.recovering = self.group, True
+        group = self.group
         derived = [other for other in list(group.fabric.groups.values()) if self.covers(other)]
         summary = "".join(traceback.format_exception_only(error)).strip()
         trace = "".join(traceback.format_exception(type(error), error, _users_part(error.__traceback__)))
+        self.own_failure = RankError(f"rank {group.rank} raised {summary}", group.rank)
+        for settle in before_reset:
+            settle(derived)
+        self.recovering = True
         tags = {other.context: group.fabric.new_tags() for other in derived}
         notice = LeftGuard(group.context, self.id, summary, isinstance(error, RankError), trace, tags)
         for peer in group.members:

@@ -83,6 +83,20 @@ def _report(error: BaseException | None, where: str = "") -> None:
     say(f"uncaught exception on rank {_job().rank} of {_job().size}{where}, so the job is ending\n{text}")
 
 
+def is_failing() -> bool:
+    return bool(exit_status or _uncaught_exception())
+
+
+def fail_at_exit(error: BaseException) -> NoReturn:
+    """Raise an error from an exit handler, where Python would only print it and report success."""
+    if _job():
+        _report(error)
+        _end_job(error)
+    sys.__excepthook__(type(error), error, error.__traceback__)
+    _flush_files()
+    os._exit(1)
+
+
 def _before_exit() -> None:
     if forked:
         if _running_mpi():  # mpi4py would now finalize MPI on the parent's behalf
