@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         "direct reads": check_direct_reads,
         "kernels": check_kernels,
         "threads": check_threads,
-        "GPU path": check_gpu,
+        "GPU path": lambda: check_gpu(args.allow_root, args.timeout),
         "two ranks": lambda: check_two_ranks(args.allow_root, args.timeout),
     }
     failed: dict[str, str] = {}
@@ -129,13 +129,19 @@ def check_threads() -> Finding:
     return Finding(f"{usable_cores()} cores; {policy}")
 
 
-def check_gpu() -> Finding:
-    return Finding("CuPy is installed" if find_spec("cupy") else "none: CuPy is not installed")
+def check_gpu(allow_root: bool, timeout: float) -> Finding:
+    if not find_spec("cupy"):
+        return Finding("none: CuPy is not installed")
+    return _run_on_two_ranks("mpicoll.cli.gpu_check", "NumPy's answer", allow_root, timeout)
 
 
 def check_two_ranks(allow_root: bool, timeout: float) -> Finding:
+    return _run_on_two_ranks("mpicoll.cli.two_rank_check", "by shared memory", allow_root, timeout)
+
+
+def _run_on_two_ranks(module: str, sign_of_health: str, allow_root: bool, timeout: float) -> Finding:
     launcher = find_launcher()
-    program = worker_program(["-m", "mpicoll.cli.two_rank_check"])
+    program = worker_program(["-m", module])
     command = launcher.command(2, program, options=launcher.options_for_this_host())
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
     with running(command, launcher.environment(allow_root=allow_root), **pipes) as job:
@@ -146,4 +152,4 @@ def check_two_ranks(allow_root: bool, timeout: float) -> Finding:
             return Finding(f"the job did not finish in {timeout:g} s", "FAILED", fix)
     if job.returncode:
         return Finding(f"the job ended with status {job.returncode}\n{errors}{output}".strip(), "FAILED")
-    return Finding(output.strip(), "ok" if "by shared memory" in output else "warning")
+    return Finding(output.strip(), "ok" if sign_of_health in output else "warning")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
+from mpicoll.payloads.devices import on_gpu
 from mpicoll.reduction.axis_plan import plan_for
 from mpicoll.reduction.ops import Fold
 
@@ -45,6 +46,10 @@ def reduce_axis(
 
 def _owner(x: Any) -> Callable[..., Any]:
     """What reduces `x`, given the other arguments of `reduce_axis`."""
+    if on_gpu(x):
+        from mpicoll.gpu.axis import reduce_on_gpu
+
+        return partial(reduce_on_gpu, x)
     return getattr(x, "__mpicoll_reduce_axis__", None) or partial(_reduce_on_host, x)
 
 
@@ -83,7 +88,7 @@ def prepare_reduce_axis(
     strides: tuple[int, ...] | None = None
     run: Callable[..., Any] = reduce_axis
     workspace_bytes = 0
-    if dtype is None and isinstance(out, np.ndarray):
+    if dtype is None and (isinstance(out, np.ndarray) or on_gpu(out)):
         dtype = plan_for(shape, (0,) * len(shape), source, op, axis, keepdims, None, out.dtype, exact).dtype
     if isinstance(example, np.ndarray):
         plan = plan_for(shape, _as_numpy(example).strides, source, op, axis, keepdims, dtype, None, exact)

@@ -56,7 +56,7 @@ def tile_for(accumulator: Accumulator) -> int:
 def choose_layout(dims: list[Dim], accumulator: Accumulator) -> Layout:
     itemsize = accumulator.reduction.source.itemsize
     offset = sum((dim.length - 1) * dim.stride for dim in dims if dim.stride < 0 and not dim.out_stride)
-    dims = _merged([dim if dim.out_stride else dim._replace(stride=abs(dim.stride)) for dim in dims])
+    dims = merged([dim if dim.out_stride else dim._replace(stride=abs(dim.stride)) for dim in dims])
     lanes, run = dims.pop() if dims else Dim(1, itemsize, 0), 1
     is_short_run = not lanes.out_stride and lanes.stride == itemsize and dims and dims[-1].length >= 4
     if is_short_run and lanes.length <= _spacing(dims[-1], itemsize) <= min(GROUP, _GAP * lanes.length):
@@ -88,16 +88,16 @@ def choose_layout(dims: list[Dim], accumulator: Accumulator) -> Layout:
     return Layout(variant, offset, lanes, kept, reduced, folds, last_row)
 
 
-def _merged(dims: list[Dim]) -> list[Dim]:
+def merged(dims: list[Dim]) -> list[Dim]:
     """In the order of memory, with neighbours joined where one loop can do for both."""
-    merged: list[Dim] = []
+    joined: list[Dim] = []
     for dim in sorted((dim for dim in dims if dim.length > 1), key=_depth):
-        inner = merged[-1] if merged else None
+        inner = joined[-1] if joined else None
         if inner and (dim.stride, dim.out_stride) == (inner.length * inner.stride, inner.length * inner.out_stride):
-            merged[-1] = inner._replace(length=inner.length * dim.length)
+            joined[-1] = inner._replace(length=inner.length * dim.length)
         else:
-            merged.append(dim)
-    return merged[::-1]
+            joined.append(dim)
+    return joined[::-1]
 
 
 def _depth(dim: Dim) -> tuple[float, int]:

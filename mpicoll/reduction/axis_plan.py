@@ -10,6 +10,7 @@ import numpy as np
 
 from mpicoll import native
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
+from mpicoll.payloads.devices import namespace, on_gpu
 from mpicoll.reduction import blockwise, exact
 from mpicoll.reduction.accumulators import accumulator_for
 from mpicoll.reduction.axis_layout import Dim
@@ -58,7 +59,7 @@ def plan_for(
     out_dtype: np.dtype | None,
     is_exact: bool,
 ) -> Plan:
-    found, axes, dtype = find_op(op), find_axes(axis, len(shape)), _as_dtype(dtype)
+    found, axes, dtype = find_op(op), find_axes(axis, len(shape)), as_dtype(dtype)
     kept = [axis for axis in range(len(shape)) if axis not in axes]
     count = math.prod(shape[axis] for axis in axes)
     if count == 0 and getattr(found, "identity", None) is None:
@@ -87,7 +88,7 @@ def plan_for(
     return Plan(_runner(fill, out_shape, new_strides, result), result, workspace_bytes)
 
 
-def _as_dtype(dtype: Any) -> np.dtype | None:
+def as_dtype(dtype: Any) -> np.dtype | None:
     try:
         return None if dtype is None else np.dtype(dtype)
     except TypeError:
@@ -100,7 +101,7 @@ def _runner(fill: Fill, shape: Shape, strides: Shape, dtype: np.dtype) -> Callab
 
     def run(x: np.ndarray, out: np.ndarray | None) -> Any:
         if out is not None:
-            _check_out(out, shape)
+            check_out(out, shape)
             if out.dtype == dtype and _same_layout(out, strides) and not overlap(x, out):
                 fill(x, out)
                 return out
@@ -120,10 +121,10 @@ def _same_layout(out: np.ndarray, strides: Shape) -> bool:
     )
 
 
-def _check_out(out: np.ndarray, shape: Shape) -> None:
+def check_out(out: np.ndarray, shape: Shape) -> None:
     if out.shape != shape:
         raise ArgumentValueError(f"out has shape {out.shape}, but the result has shape {shape}")
-    if not out.flags.writeable:
+    if not (on_gpu(out) or out.flags.writeable):
         raise ArgumentValueError("out is read-only")
 
 
@@ -180,16 +181,17 @@ def _fill_for(
 
 def _fold(function: Fold, axes: Shape, keepdims: bool, dtype: Any, x: np.ndarray, out: np.ndarray | None) -> Any:
     """A function of the user's gets whole slices of `x`, in order."""
-    if isinstance(function, np.ufunc) and not function.signature and (len(axes) < 2 or function.identity is not None):
-        total = function.reduce(x, axes)
+    ufunc = function if isinstance(function, np.ufunc) and not on_gpu(x) else None  # few of CuPy's can reduce
+    if ufunc and not ufunc.signature and (len(axes) < 2 or ufunc.identity is not None):
+        total = ufunc.reduce(x, axes)
     else:
-        moved = np.moveaxis(x, axes, range(len(axes)))
+        moved = np.moveaxis(x, axes, tuple(range(len(axes))))
         total = functools.reduce(function, (moved[index].copy() for index in np.ndindex(moved.shape[: len(axes)])))
-    result = np.asarray(total, dtype)
+    result = namespace(x).asarray(total, dtype)
     result = np.expand_dims(result, axes) if keepdims else result
     if out is None:
         return result[()]
-    _check_out(out, result.shape)
+    check_out(out, result.shape)
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise ArgumentTypeError(f"the result is {result.dtype}, which an out of {out.dtype} cannot hold")
     out[...] = result

@@ -9,4 +9,5 @@ from cupy import cuda as cuda
 from cupy._arrays import FUNCTIONS, UFUNCS
 from cupy._arrays import ndarray as ndarray
 
+__version__ = "stand-in"
 globals().update(FUNCTIONS | UFUNCS)

@@ -249,9 +249,9 @@ def ipcGetMemHandle(devPtr):
 def ipcOpenMemHandle(handle, flags=1):
     process, file, _ = map(int, handle.split())
     assert process != os.getpid(), "a process cannot open its own handle"
-    assert handle not in _opened, "a handle may be opened only once"
+    assert (handle, _current.device) not in _opened, "a handle may be opened only once on a device"
     with open(f"/proc/{process}/fd/{file}", "rb") as memory:
         cells = np.frombuffer(mmap.mmap(memory.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
-    allocation = _opened[handle] = _Allocation()
+    allocation = _opened[handle, _current.device] = _Allocation()
     allocation._adopt(cells, _current.device)
     return allocation.ptr

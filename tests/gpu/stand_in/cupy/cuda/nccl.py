@@ -60,8 +60,6 @@ class NcclCommunicator:
         self._serials, self._collectives = defaultdict(itertools.count), []
         _publish(self._folder / f"rank{rank}", b"%d" % Device().id)
         while len(joined := list(self._folder.glob("rank*[0-9]"))) < ndev:
-            if not self._folder.exists():
-                raise NcclError("NCCL_ERROR_REMOTE_ERROR")
             time.sleep(0.001)
         if len({path.read_bytes() for path in joined}) < ndev:
             self.abort()
@@ -70,7 +68,7 @@ class NcclCommunicator:
     def abort(self):
         self._aborted = True
         (self._folder / f"left{self._rank}").touch()
-        if len(list(self._folder.glob("left*"))) == self._size:
+        if all((self._folder / f"left{rank}").exists() for rank in range(self._size)):
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def check_async_error(self):

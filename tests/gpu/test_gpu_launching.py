@@ -1,0 +1,76 @@
+"""Ranks and their GPUs, in whole jobs."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+STAND_IN = Path(__file__).parent / "stand_in"
+WITH_STAND_IN = {"PYTHONPATH": os.pathsep.join([str(STAND_IN), os.environ.get("PYTHONPATH", "")])}
+REPORT = """
+import cupy
+import mpicoll as mc
+comm = mc.world()
+devices = comm.allgather(cupy.ones(1).device.id).tolist()
+if comm.rank == 0:
+    print(devices)
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "plain", "env", "devices"),
+    [
+        ("", False, {"STAND_IN_DEVICES": 2}, [0, 1, 0]),
+        ("from importlib.util import find_spec; find_spec('cupy')", False, {}, [0, 1, 2]),
+        ("import cupy; cupy.cuda.Device(5).use()", False, {}, [5, 5, 5]),
+        ("", False, {"STAND_IN_DEVICES": 1}, [0, 0, 0]),  # a scheduler has given each task one GPU
+        ("", False, {"MPICOLL_BIND_GPU": 0}, [0, 0, 0]),
+        ("import mpicoll; mpicoll.bind_gpu()", True, {}, [0, 1, 2]),
+        ("import cupy, mpicoll; cupy.cuda.Device(5).use(); mpicoll.bind_gpu()", True, {}, [5, 5, 5]),
+    ],
+)
+def test_ranks_are_bound_unless_somebody_chose(job, start, plain, env, devices):
+    done = job(start + REPORT, 3, plain=plain, env=WITH_STAND_IN | env)
+    assert (done.returncode, done.stdout.strip()) == (0, str(devices)), done.stderr
+
+
+def test_binding_with_no_gpu_says_so(job):
+    done = job("import mpicoll; mpicoll.bind_gpu()", None, env=WITH_STAND_IN | {"STAND_IN_DEVICES": 0})
+    assert "LaunchError: this rank has no GPU that it can use" in done.stderr
+
+
+def test_cpu_users_never_import_cupy(job):
+    source = """
+        import sys
+        import numpy as np
+        import mpicoll as mc
+        comm = mc.world()
+        comm.allreduce(np.ones(3), algorithm="ring"), comm.broadcast({"a": np.ones(2)}), mc.reduce_axis([1, 2])
+        comm.sendrecv(np.ones(3), comm.rank, comm.rank)
+        assert "cupy" not in sys.modules
+    """
+    done = job(source, env=WITH_STAND_IN)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_receiver_without_cupy_is_an_error_on_all_ranks(job):
+    source = """
+        import sys
+        import mpicoll as mc
+        comm = mc.world()
+        if comm.rank:
+            sys.modules["cupy"] = None
+        try:
+            comm.broadcast(None if comm.rank else __import__("cupy").ones(3))
+        except mc.Error as error:
+            print(str(error).splitlines()[0], flush=True)
+    """
+    assert job(source, env=WITH_STAND_IN).stdout.count("on rank 1: a GPU array needs CuPy") == 2
+
+
+@pytest.mark.parametrize(("devices", "finding"), [(1, "by ipc (not nccl: some ranks share a GPU)"), (0, "has no GPU")])
+def test_doctor_shows_the_transport(command, devices, finding):
+    env = WITH_STAND_IN | {"STAND_IN_DEVICES": devices}
+    done = command(sys.executable, "-m", "mpicoll", "doctor", "--allow-root", env=env, timeout=60)
+    assert done.returncode == 0 and finding in done.stdout, done.stdout
