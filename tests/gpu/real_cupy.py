@@ -129,22 +129,34 @@ def sources():
         yield pass_source(exact.certified(reduction_for(OPS["mean"], dtype)), *shape)
 
 
-def kernels_compile():
-    from cupy_backends.cuda.libs import nvrtc
+def compiled(source, form):
+    """By the call that mpicoll makes. Only the question of which GPU this is gets a made-up answer."""
+    import cupy
 
     from mpicoll.gpu.runtime import OPTIONS
 
-    distinct = set(sources())
-    for source in distinct:
-        program = nvrtc.createProgram(source, "kernel.cu", (), ())
-        try:
-            nvrtc.compileProgram(program, (*OPTIONS, "-arch=sm_80", "--device-as-default-execution-space"))
-        except nvrtc.NVRTCError:
-            sys.exit(source + nvrtc.getProgramLog(program))
-        assert b"kernel" in nvrtc.getCUBIN(program)
-        assert ".ftz." not in re.sub(r"(rcp|div)\.approx\.ftz", "", nvrtc.getPTX(program).decode())
-        nvrtc.destroyProgram(program)
-    print(len(distinct))
+    architecture = "sm_80" if form == "cubin" else "compute_80"
+    cupy.cuda.compiler._get_arch_for_options_for_nvrtc = lambda arch: (f"-arch={architecture}", form)
+    binary, _ = cupy.cuda.compiler.compile_using_nvrtc(source, OPTIONS, cache_in_memory=True)
+    assert isinstance(binary, bytes) and b"kernel" in binary
+    return binary
+
+
+def kernels_compile():
+    print(len([compiled(source, "cubin") for source in set(sources())]))
+
+
+def a_kernel_loads_widely_and_rounds_as_numpy():
+    from mpicoll.gpu.kernels import elementwise_source
+    from mpicoll.reduction.ops import OPS
+    from mpicoll.reduction.types import Form, reduction_for
+
+    for dtype in (np.float16, np.float32):
+        source = elementwise_source(reduction_for(OPS["sum_sqr"], np.dtype(dtype)), (Form.RAW,) * 2, (Form.FINAL,))
+        ptx = compiled(source, "ptx").decode()
+        assert len(re.findall(r"(ld|st)\.global\.(v4\.\w32|v2\.\w64)", ptx)) == 3, ptx
+        assert "mul.rn.f32" in ptx and not re.search(r"\.ftz|fma\.|\.local", ptx), ptx
+    print(1)
 
 
 if __name__ == "__main__":

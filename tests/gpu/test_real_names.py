@@ -12,7 +12,13 @@ pytestmark = pytest.mark.skipif(not find_spec("cupy"), reason="CuPy is not insta
 
 @pytest.mark.parametrize(
     ("check", "at_least"),
-    [("our_names_exist", 25), ("stand_in_is_true", 150), ("real_arrays_are_described", 1), ("kernels_compile", 400)],
+    [
+        ("our_names_exist", 25),
+        ("stand_in_is_true", 150),
+        ("real_arrays_are_described", 1),
+        ("kernels_compile", 400),
+        ("a_kernel_loads_widely_and_rounds_as_numpy", 1),
+    ],
 )
 def test_with_the_real_cupy(check, at_least):
     done = subprocess.run(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cupy._device import Device, cells_at, stream_at
+from cupy import _device
 
 available = True
 NCCL_INT8, NCCL_UINT8, NCCL_INT32, NCCL_UINT32, NCCL_INT64, NCCL_UINT64 = range(6)
@@ -41,7 +41,7 @@ def groupEnd():
     transfers, _group = _group, None
     if transfers:
         (stream,) = {stream for stream, _ in transfers}
-        stream_at(stream)._enqueue(_together([transfer for _, transfer in transfers]))
+        _device.stream_at(stream)._enqueue(_together([transfer for _, transfer in transfers]))
 
 
 def _together(transfers):
@@ -58,7 +58,7 @@ class NcclCommunicator:
     def __init__(self, ndev, commId, rank):
         self._folder, self._size, self._rank, self._aborted = Path(commId.decode()), ndev, rank, False
         self._serials, self._collectives = defaultdict(itertools.count), []
-        _publish(self._folder / f"rank{rank}", b"%d" % Device().id)
+        _publish(self._folder / f"rank{rank}", b"%d" % _device.Device().id)
         while len(joined := list(self._folder.glob("rank*[0-9]"))) < ndev:
             time.sleep(0.001)
         if len({path.read_bytes() for path in joined}) < ndev:
@@ -113,7 +113,7 @@ class NcclCommunicator:
                 with np.errstate(all="ignore"):
                     target[:] = finish(sources)
 
-        stream_at(stream)._enqueue(work())
+        _device.stream_at(stream)._enqueue(work())
 
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
         ends = _typed(sendbuf, count, datatype), _typed(recvbuf, count, datatype)
@@ -138,4 +138,4 @@ class NcclCommunicator:
 
 
 def _typed(address, count, datatype):
-    return cells_at(address, count * _DTYPES[datatype].itemsize).view(_DTYPES[datatype])
+    return _device.cells_at(address, count * _DTYPES[datatype].itemsize).view(_DTYPES[datatype])
