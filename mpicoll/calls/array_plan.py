@@ -125,7 +125,7 @@ def with_shared_buffers(group: Group, task: Task, calls: list[Call], dtype: np.d
         outputs = _addresses(calls, [call.out for call in calls])
     # Others read a source while its owner writes its output, unless every element has one reader or is not changed.
     harmless = ("none", "same") if outputs or task.collective == "broadcast" else ("none",)
-    if sources is None or any(call.overlap not in harmless for call in calls):
+    if any(call.overlap not in harmless for call in calls):
         return task
     return task._replace(shared_sources=sources, shared_outputs=outputs)
 

@@ -3,9 +3,10 @@
 from typing import Any
 
 from mpicoll.native import intrinsics as raw
-from mpicoll.native.flags import acquire_gil, meet, release_gil
+from mpicoll.native.copies import copy, deliver
+from mpicoll.native.flags import acquire_gil, meet, release_gil, turn
 from mpicoll.native.intrinsics import compiled
-from mpicoll.native.layout import AGREED, IN_PLACE, MOVE, READ, SLICED, WHOLE
+from mpicoll.native.layout import AGREED, IN_OUTPUTS, IN_PLACE, MOVE, READ, SLICED, WHOLE
 
 _BYTES_WORTH_THE_GIL = 1 << 16
 _READ_BYTES = READ.itemsize
@@ -13,23 +14,15 @@ read_at = raw.record_at(READ)
 
 
 @compiled
-def _buffer(job: Any, rank: int, step: int) -> int:
-    return job.buffers + (2 * rank + (step & 1)) * job.buffer_bytes
-
-
-@compiled
-def _copy(node: Any, source: int, target: int, length: int) -> None:
-    if length > 0 and source != target:
-        raw.store(node.addresses, source)
-        raw.store(node.addresses + 8, target)
-        raw.call_kernel(node.copy, node.addresses, length)
+def _buffer(node: Any, job: Any, rank: int, step: int) -> int:
+    return job.buffers + turn(node, rank, step) * job.buffer_bytes
 
 
 @compiled
 def _list_sources(node: Any, job: Any, offset: int, own: int) -> int:
     """Point the kernel at the buffers of the step just taken, in rank order. Returns where its targets go."""
     for rank in range(job.sources):
-        raw.store(node.addresses + 8 * rank, own if rank == node.rank else _buffer(job, rank, node.step) + offset)
+        raw.store(node.addresses + 8 * rank, own if rank == node.rank else _buffer(node, job, rank, node.step) + offset)
     return node.addresses + 8 * job.sources
 
 
@@ -40,7 +33,7 @@ def _reduce_whole(node: Any, job: Any, source: int, output: int) -> int:
         count = min(job.piece, job.count - start)
         own = source + start * job.source_size
         if job.shares:
-            _copy(node, own, _buffer(job, node.rank, node.step + 1), count * job.source_size)
+            copy(node, own, _buffer(node, job, node.rank, node.step + 1), count * job.source_size)
         outcome = meet(node, job.digest)
         if outcome != AGREED:
             return outcome
@@ -59,12 +52,11 @@ def _piece_of(job: Any, rank: int, index: int) -> tuple[int, int]:
 
 @compiled
 def _result_place(node: Any, job: Any, owner: int, step: int) -> int:
-    """Where `owner` leaves the piece that it reduces after `step`, for the others to read after the next."""
-    if node.size == 2 and job.source_size == job.output_size:
-        # Over the operand that it came from: those cache lines then cross once in each direction, and their only
-        # reader is the rank that will refill them.
-        return _buffer(job, 1 - owner, step) + owner * job.slice_bytes
-    return _buffer(job, owner, step + 1) + owner * job.slice_bytes
+    """Where `owner` leaves the piece that it reduces after `step`, for the others to read after the next.
+
+    With swapping buffers that is over the operand that it came from, so those lines cross once in each direction.
+    """
+    return _buffer(node, job, owner, step + 1) + owner * job.slice_bytes
 
 
 @compiled
@@ -75,38 +67,75 @@ def _reduce_sliced(node: Any, job: Any, source: int, output: int) -> int:
         for peer in range(node.size):
             if peer != rank:
                 start, count = _piece_of(job, peer, index)
-                place = _buffer(job, rank, node.step + 1) + peer * job.slice_bytes
-                _copy(node, source + start * job.source_size, place, count * job.source_size)
+                place = _buffer(node, job, rank, node.step + 1) + peer * job.slice_bytes
+                copy(node, source + start * job.source_size, place, count * job.source_size)
         outcome = meet(node, job.digest)
         if outcome != AGREED:
             return outcome
         start, count = _piece_of(job, rank, index)
         if count > 0:
             targets = _list_sources(node, job, rank * job.slice_bytes, source + start * job.source_size)
-            if job.shares:
-                raw.store(targets, _result_place(node, job, rank, node.step))
-                targets += 8
-            raw.store(targets, output + (start - job.output_start) * job.output_size)
+            place, own = (
+                _result_place(node, job, rank, node.step),
+                output + (start - job.output_start) * job.output_size,
+            )
+            raw.store(targets, place if job.shares else own)
+            raw.store(targets + 8, own)
             raw.call_kernel(job.kernel, node.addresses, count)
+            if job.shares and job.streams:
+                deliver(node, job, place, own, count * job.output_size)
         if job.collects and index > 0:
             for peer in range(node.size):
                 if peer != rank:
                     start, count = _piece_of(job, peer, index - 1)
                     place = _result_place(node, job, peer, node.step - 1)
-                    _copy(node, place, output + start * job.output_size, count * job.output_size)
+                    deliver(node, job, place, output + start * job.output_size, count * job.output_size)
     return AGREED
 
 
 @compiled
+def _reduce_in_outputs(node: Any, job: Any, source: int, output: int) -> int:
+    """Each rank puts in its output the slices that others reduce. They overwrite them there with the result.
+
+    The job's table holds the slices' bounds, then the outputs' addresses.
+    """
+    size, outputs = node.size, job.table + 8 * (node.size + 1)
+    outcome = meet(node, job.digest)
+    for index in range(job.steps):
+        if outcome == AGREED and job.shares:
+            for peer in range(size):
+                start, count = _piece_of(job, peer, index)
+                start *= job.source_size
+                copy(node, source + start, output + start, count * job.source_size if peer != node.rank else 0)
+            outcome = meet(node, job.digest)
+        if outcome != AGREED:
+            return outcome
+        start, count = _piece_of(job, node.rank, index)
+        for peer in range(size):
+            theirs = raw.load(outputs + 8 * peer) + start * job.source_size
+            raw.store(node.addresses + 8 * peer, source + start * job.source_size if peer == node.rank else theirs)
+            raw.store(node.addresses + 8 * (size + peer), theirs)
+        raw.call_kernel(job.kernel, node.addresses, count)
+    return meet(node, job.digest)
+
+
+@compiled
 def _reduce_in_place(node: Any, job: Any, output: int) -> int:
-    """The job's table lists the kernel's addresses, where 0 stands for this rank's output."""
+    """The job's table lists the sources' addresses and then the targets', where 0 stands for this rank's output."""
     outcome = meet(node, job.digest)
     if outcome != AGREED:
         return outcome
-    if job.kernel:
-        for entry in range(job.entries):
-            raw.store(node.addresses + 8 * entry, raw.load(job.table + 8 * entry) or output)
-        raw.call_kernel(job.kernel, node.addresses, job.count)
+    for index in range(job.steps):
+        start = index * job.piece
+        count = min(job.piece, job.count - start)
+        for entry in range(job.sources):
+            raw.store(node.addresses + 8 * entry, raw.load(job.table + 8 * entry) + start * job.source_size)
+        raw.store(node.addresses + 8 * job.sources, job.buffers)
+        raw.call_kernel(job.kernel, node.addresses, count)
+        for entry in range(job.sources, job.entries):
+            target = (raw.load(job.table + 8 * entry) or output) + start * job.output_size
+            deliver(node, job, job.buffers, target, count * job.output_size)
+    raw.finish_streaming()
     return meet(node, job.digest)
 
 
@@ -120,20 +149,20 @@ def _move(node: Any, job: Any, source: int, output: int) -> int:
             start = job.window_start + low
             start -= job.source_bytes if start >= job.source_bytes else 0
             ahead = min(length, job.source_bytes - start)
-            buffer = _buffer(job, node.rank, node.step + 1)
-            _copy(node, source + start, buffer, ahead)
-            _copy(node, source, buffer + ahead, length - ahead)
+            buffer = _buffer(node, job, node.rank, node.step + 1)
+            copy(node, source + start, buffer, ahead)
+            copy(node, source, buffer + ahead, length - ahead)
         outcome = meet(node, job.digest)
         if outcome != AGREED:
             return outcome
         # This rank's own part goes in step with the rest, while it is still in the cache.
         own = job.own_bytes - low if index == job.steps - 1 else min(job.piece, job.own_bytes - low)
-        _copy(node, source + job.own_from + low, output + job.own_to + low, own)
+        deliver(node, job, source + job.own_from + low, output + job.own_to + low, own)
         for entry in range(job.entries):
             read = read_at(job.table + entry * _READ_BYTES)
             start, stop = max(read.start, low), min(read.start + read.length, low + job.piece)
-            place = _buffer(job, read.peer, node.step) + start - low
-            _copy(node, place, output + read.target + start - read.start, stop - start)
+            place = _buffer(node, job, read.peer, node.step) + start - low
+            deliver(node, job, place, output + read.target + start - read.start, stop - start)
     return AGREED
 
 
@@ -145,7 +174,7 @@ def _move_in_place(node: Any, job: Any, output: int) -> int:
         return outcome
     for entry in range(job.entries):
         read = read_at(job.table + entry * _READ_BYTES)
-        _copy(node, read.start, output + read.target, read.length)
+        deliver(node, job, read.start, output + read.target, read.length)
     return meet(node, job.digest)
 
 
@@ -161,9 +190,13 @@ def run(node: Any, job: Any, source: int, output: int) -> int:
         outcome = _reduce_sliced(node, job, source, output)
     elif job.method == IN_PLACE:
         outcome = _reduce_in_place(node, job, output)
+    elif job.method == IN_OUTPUTS:
+        outcome = _reduce_in_outputs(node, job, source, output)
     elif job.method == MOVE:
         outcome = _move(node, job, source, output)
     else:
         outcome = _move_in_place(node, job, output)
+    if job.streams:
+        raw.finish_streaming()
     acquire_gil(node)
     return outcome

@@ -6,6 +6,8 @@ release order, and loads every other rank's flag with acquire order until it hol
 - After step s, everything that any rank wrote before step s is visible.
 - A rank finishes reading the buffers of step s before it raises its flag for s + 1, and their owners refill them only
   after step s + 1. No closing barrier is needed.
+- Two ranks need only two buffers: the one that a rank reads after step s is one that the other is done with, so the
+  reader fills it for step s + 1. Every cache line then carries data each time it changes cores.
 """
 
 from typing import Any
@@ -16,6 +18,12 @@ from mpicoll.native.layout import AGREED, DISAGREED, FAILED, FLAG, FLAG_BYTES
 
 _YIELDS = 200
 flag_at = raw.record_at(FLAG)
+
+
+@compiled
+def turn(node: Any, rank: int, step: int) -> int:
+    """Which of the node's flags, and which of its buffers, a rank fills for a step."""
+    return (rank + step) & 1 if node.size == 2 else 2 * rank + (step & 1)
 
 
 @compiled
@@ -66,14 +74,13 @@ def meet(node: Any, digest: int) -> int:
     """Take one step with all ranks, and compare digests. A digest of 0 agrees with nothing."""
     step = node.step + 1
     node.step, node.idles = step, 0
-    flags = node.flags + (step & 1) * FLAG_BYTES
-    mine = flags + node.rank * 2 * FLAG_BYTES
+    mine = node.flags + turn(node, node.rank, step) * FLAG_BYTES
     flag_at(mine).digest = digest
     raw.store_release(mine, step)
     outcome = AGREED if digest != 0 else DISAGREED
     for peer in range(node.size):
         if peer != node.rank:
-            theirs = flags + peer * 2 * FLAG_BYTES
+            theirs = node.flags + turn(node, peer, step) * FLAG_BYTES
             if raw.load_acquire(theirs) < step and not _wait(node, theirs, step):
                 return FAILED
             if flag_at(theirs).digest != digest:

@@ -11,6 +11,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 _WORD = ir.IntType(64)
+HAS_STRING_COPY = _IS_X86 = platform.machine() == "x86_64"
 
 # Without reference counting or exceptions, the machine code needs nothing of Numba at run time.
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
@@ -71,11 +72,31 @@ def _call_kernel(builder: ir.IRBuilder, kernel: ir.Value, addresses: ir.Value, c
 
 
 def _relax(builder: ir.IRBuilder) -> None:
-    if platform.machine() == "x86_64":
+    if _IS_X86:
         _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
+def _string_copy(builder: ir.IRBuilder, source: ir.Value, target: ir.Value, length: ir.Value) -> None:
+    if HAS_STRING_COPY:
+        signature = ir.FunctionType(ir.LiteralStructType([_WORD] * 3), [_WORD] * 3)
+        builder.asm(signature, "rep movsb", "={si},={di},={cx},0,1,2,~{memory}", [source, target, length], True)
+
+
+def _stream_line(builder: ir.IRBuilder, source: ir.Value, target: ir.Value) -> None:
+    line = ir.VectorType(_WORD, 8).as_pointer()
+    value = builder.load(builder.inttoptr(source, line), align=1)
+    stored = builder.store(value, builder.inttoptr(target, line), align=64)
+    stored.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+
+def _finish_streaming(builder: ir.IRBuilder) -> None:
+    _call(builder, "llvm.x86.sse.sfence", ir.VoidType()) if _IS_X86 else builder.fence("seq_cst")
+
+
 call_kernel = _of_words(3, types.void, _call_kernel)
+string_copy = _of_words(3, types.void, _string_copy)
+stream_line = _of_words(2, types.void, _stream_line)  # 64 bytes, to an aligned target, bypassing the caches
+finish_streaming = _of_words(0, types.void, _finish_streaming)  # a release store does not order streamed lines
 relax = _of_words(0, types.void, _relax)
 yield_core = foreign("sched_yield", 0, returns=False)
 

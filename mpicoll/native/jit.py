@@ -118,6 +118,7 @@ def _build_once(module: str, path: Path | None) -> bytes:
 
 
 def _build(module: str) -> bytes:
+    llvm.initialize_native_asmparser()  # for inline assembly
     exports = import_module(module).EXPORTS
     with _lock:
         linked = llvm.parse_assembly("")

@@ -53,6 +53,7 @@ JOB = _record(
     "output_bytes",
     "buffers",  # address of rank 0's first buffer
     "buffer_bytes",  # distance from one buffer to the next
+    "streams",  # the output is too large for the caches
     "slice_bytes",  # distance between the slices of a buffer
     "kernel",  # 0 if this rank computes nothing
     "sources",  # the kernel reads ranks 0 to sources - 1
@@ -74,8 +75,9 @@ READ = _record("peer", "start", "target", "length")  # an entry of a move's list
 WHOLE = 0  # every rank publishes its input, and each reduces all that it needs
 SLICED = 1  # each rank reduces one slice, and publishes the result
 IN_PLACE = 2  # the inputs are already in shared memory
-MOVE = 3
-MOVE_IN_PLACE = 4
+IN_OUTPUTS = 3  # the outputs are, and the reduction is done there
+MOVE = 4
+MOVE_IN_PLACE = 5
 
 # Outcomes
 AGREED, DISAGREED, FAILED = 0, 1, 2

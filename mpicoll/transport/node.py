@@ -9,6 +9,8 @@ from mpicoll import native
 from mpicoll.native import layout
 from mpicoll.transport.segment import Segment, share
 
+SCRATCH_BYTES = 4096
+_SKEW = 2048  # large arrays start just past a page boundary, and copies are slow between addresses that nearly alias
 _SPINS = 1000
 _STEPS_PER_RESET = 1 << 44
 
@@ -31,14 +33,16 @@ class Node:
         self.rank, self.size = rank, size
         self.buffer_bytes = min(max(size, 8), 256) * (32 << 10)  # a rank has two, each with a slice for every rank
         # The flags follow the last rank's buffers.
-        flag_bytes = (2 * size + 1) * layout.FLAG_BYTES
+        flag_bytes = (2 * size + 1) * layout.FLAG_BYTES + _SKEW
         self._segment = share(
             rank, [2 * self.buffer_bytes] * (size - 1) + [2 * self.buffer_bytes + flag_bytes], exchange
         )
-        self.buffers = self._segment.address
+        self.buffers = self._segment.address + _SKEW
         self.flags = self.buffers + 2 * size * self.buffer_bytes
         self._idle = idle
         self._addresses = np.zeros(2 * size + 8, np.int64)
+        self._scratch = np.empty(SCRATCH_BYTES + 64, np.uint8)
+        self.scratch = -(-native.address_of(self._scratch) // 64) * 64
         self._replays = np.zeros(layout.REPLAY_SLOTS, layout.REPLAY)
         self._kept: list[object] = []
         self._record = new_record(

@@ -11,13 +11,17 @@ from mpicoll.algorithms.schedule import split_evenly
 from mpicoll.native import layout
 from mpicoll.reduction.kernels import Combiner
 from mpicoll.reduction.types import Form
-from mpicoll.transport.node import Node, new_record
+from mpicoll.transport.node import SCRATCH_BYTES, Node, new_record
 from mpicoll.transport.task import Disagreed, Task
 
 _LINE = 64
 _PIECE_BYTES = 128 << 10
-_WHOLE_BYTES = 8 << 10  # the most that a rank reads from the others before slicing, with its second wait, pays
-_IN_PLACE_BYTES = 8 << 10  # the least for which saving a copy pays for a closing wait
+_WHOLE_BYTES = 16 << 10  # the most that a rank reads from the others before slicing, with its second wait, pays
+_WHOLE_BYTES_FOR_TWO = 48 << 10  # two ranks move no fewer bytes by slicing, and only save arithmetic
+_IN_OUTPUTS_BYTES = 64 << 10  # the least for which saving copies pays for the waits
+# While a buffer is in its owner's cache, reading it from another core takes it away, and the owner pays to get it back.
+# Sending a copy is then quicker. Past this size the buffer is in main memory anyway.
+_UNCACHED_BYTES = 16 << 20
 
 Fields = dict[str, Any]
 
@@ -55,13 +59,16 @@ def node_job(node: Node, task: Task, digest: int) -> NodeJob | None:
         "buffer_bytes": node.buffer_bytes,
     }
     widest = task.widest * task.itemsize(Form.RAW)
-    in_place = task.shared_sources is not None and widest >= _IN_PLACE_BYTES
+    fields["streams"] = fields["output_bytes"] >= _UNCACHED_BYTES
+    in_place = task.shared_sources is not None and widest >= _UNCACHED_BYTES
     if task.combiner is None:
         fields |= _move_in_place(node, task) if in_place else _move(node, task)
-    elif in_place and (method := _reduce_in_place(node, task, task.combiner)):
-        fields |= method
+    elif task.shared_outputs and widest >= _IN_OUTPUTS_BYTES and _outputs_can_hold_inputs(task, in_place):
+        fields |= _reduce_in_outputs(node, task, task.combiner)
+    elif in_place and (task.shared_outputs or task.collective != "allreduce"):
+        fields |= _reduce_in_place(node, task, task.combiner)
     elif _slicing_pays(task, node.size, widest):
-        fields |= _reduce_sliced(node, task, task.combiner)
+        fields |= _reduce_sliced(node, task, task.combiner, fields["streams"])
     else:
         fields |= _reduce_whole(node, task, task.combiner)
     if widest <= layout.INLINE_BYTES and fields["method"] in (layout.WHOLE, layout.MOVE):
@@ -84,8 +91,17 @@ def _kernel(combiner: Combiner, sources: int, targets: int = 1) -> int:
 def _slicing_pays(task: Task, size: int, source_bytes: int) -> bool:
     if task.collective == "reduce_scatter":
         return True
-    shares_work = task.collective == "allreduce" or (task.collective == "reduce" and size > 2)
-    return shares_work and source_bytes * (size - 1) > _WHOLE_BYTES
+    if size == 2:  # the result goes back over the operand, so it must be the same size
+        return task.collective == "allreduce" and _keeps_size(task) and source_bytes > _WHOLE_BYTES_FOR_TWO
+    return task.collective in ("allreduce", "reduce") and source_bytes * (size - 1) > _WHOLE_BYTES
+
+
+def _keeps_size(task: Task) -> bool:
+    return task.itemsize(Form.RAW) == task.itemsize(Form.FINAL)
+
+
+def _outputs_can_hold_inputs(task: Task, sources_are_quicker: bool) -> bool:
+    return _keeps_size(task) and (task.shared_sources == task.shared_outputs or not sources_are_quicker)
 
 
 def _reduce_whole(node: Node, task: Task, combiner: Combiner) -> Fields:
@@ -111,7 +127,7 @@ def _slice_bounds(task: Task, size: int) -> list[int]:
     ]
 
 
-def _reduce_sliced(node: Node, task: Task, combiner: Combiner) -> Fields:
+def _reduce_sliced(node: Node, task: Task, combiner: Combiner, streams: bool) -> Fields:
     bounds, collects = _slice_bounds(task, node.size), task.pattern.free_cut
     slice_bytes = min(_PIECE_BYTES, node.buffer_bytes // node.size) // _LINE * _LINE
     piece = slice_bytes // max(task.itemsize(Form.RAW), task.itemsize(Form.FINAL))
@@ -122,8 +138,8 @@ def _reduce_sliced(node: Node, task: Task, combiner: Combiner) -> Fields:
         "table": bounds,
         "steps": _pieces(max(map(int.__sub__, bounds[1:], bounds)), piece) + collects,
         "piece": piece,
-        "slice_bytes": slice_bytes,
-        "kernel": _kernel(combiner, node.size, shares + wanted),
+        "slice_bytes": slice_bytes if collects or node.size > 2 else 0,  # so that two ranks swap the very same lines
+        "kernel": _kernel(combiner, node.size, 2 if shares and wanted and not streams else 1),
         "sources": node.size,
         "shares": shares,
         "collects": collects and wanted,
@@ -131,23 +147,34 @@ def _reduce_sliced(node: Node, task: Task, combiner: Combiner) -> Fields:
     }
 
 
-def _reduce_in_place(node: Node, task: Task, combiner: Combiner) -> Fields | None:
-    sources, outputs = task.shared_sources or (), task.shared_outputs
-    if task.collective == "allreduce" and outputs:  # each rank reduces a slice, straight into every output
-        start, stop = _slice_bounds(task, node.size)[node.rank : node.rank + 2]
-        targets = [output + start * task.itemsize(Form.FINAL) for output in outputs]
-    elif task.collective == "allreduce" and node.size > 2:
-        return None  # every rank would read every input
-    else:
-        start, stop = (
-            (0, task.widest) if task.pattern.free_cut else _slice_bounds(task, node.size)[node.rank : node.rank + 2]
-        )
-        sources, targets = sources[: _inputs(task, node.rank, node.size)], [0]
+def _reduce_in_outputs(node: Node, task: Task, combiner: Combiner) -> Fields:
+    bounds, copies = _slice_bounds(task, node.size), task.shared_sources != task.shared_outputs
+    piece = max(_PIECE_BYTES // task.itemsize(Form.RAW), 0 if copies else task.widest)
+    return {
+        "method": layout.IN_OUTPUTS,
+        "table": [*bounds, *(task.shared_outputs or ())],
+        "steps": _pieces(bounds[1], piece),
+        "piece": piece,
+        "kernel": _kernel(combiner, node.size, node.size),
+        "shares": copies,
+    }
+
+
+def _reduce_in_place(node: Node, task: Task, combiner: Combiner) -> Fields:
+    inputs, sliced = _inputs(task, node.rank, node.size), task.shared_outputs or not task.pattern.free_cut
+    start, stop = _slice_bounds(task, node.size)[node.rank : node.rank + 2] if sliced else (0, task.widest)
+    sources = [source + start * task.itemsize(Form.RAW) for source in (task.shared_sources or ())[:inputs]]
+    targets = [output + start * task.itemsize(Form.FINAL) for output in task.shared_outputs or ()]
+    piece = SCRATCH_BYTES // task.itemsize(Form.FINAL)
     return {
         "method": layout.IN_PLACE,
-        "table": [source + start * task.itemsize(Form.RAW) for source in sources] + targets,
+        "table": sources + (targets or [0]),
+        "steps": _pieces(stop - start, piece) if inputs else 0,
+        "piece": piece,
         "count": stop - start,
-        "kernel": _kernel(combiner, len(sources), len(targets)),
+        "buffers": node.scratch,
+        "kernel": _kernel(combiner, inputs),
+        "sources": inputs,
     }
 
 

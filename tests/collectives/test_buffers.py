@@ -55,6 +55,31 @@ def test_shared_buffers_on_all_ranks_or_only_some(each_comm, collective):
         assert_same(getattr(comm, collective)(x), expected(collective, xs, comm.rank))
 
 
+@pytest.mark.parametrize("collective", REDUCTIONS + MOVEMENTS)
+def test_buffers_too_large_for_the_caches(comm, collective):
+    xs = inputs(comm.size, (17 << 17) + 3, np.int64)
+    wanted = expected(collective, xs, comm.rank)
+    for empty in (np.empty, comm.empty):
+        x, room = empty(xs[0].shape, np.int64), empty(1 + (0 if wanted is None else len(wanted)), np.int64)
+        x[:] = xs[comm.rank]
+        assert_same(getattr(comm, collective)(x, out=room[1:]), wanted)
+
+
+@pytest.mark.parametrize("op", ["sum", "max"])
+def test_a_shared_out_for_a_private_or_shared_input(comm, op):
+    xs = inputs(comm.size, 200_003, np.int32)
+    wanted, shared = expected("allreduce", xs, comm.rank, op), comm.empty(200_003, np.int32)
+    shared[:] = xs[comm.rank]
+    for x in (xs[comm.rank], shared):
+        out = comm.empty(wanted.shape, wanted.dtype)
+        out[:] = 7
+        with pytest.raises(mc.MismatchError):
+            comm.barrier() if comm.rank else comm.allreduce(x, op, out=out)
+        assert (out == 7).all()
+        assert_same(comm.allreduce(x, op, out=out), wanted)
+        assert_same(x, xs[comm.rank])
+
+
 def test_shared_buffers_outlive_close_and_do_not_pile_up(comm):
     def mappings():
         with open("/proc/self/maps") as maps:
