@@ -5,6 +5,7 @@ from typing import Any
 from mpicoll.calls.description import Call
 from mpicoll.calls.exact import exact_job
 from mpicoll.calls.weights import WeightedJob
+from mpicoll.payloads.devices import CPU, GPU
 from mpicoll.reduction.exact import needs_exact_sum
 from mpicoll.reduction.exact_kernels import ExactCombiner
 from mpicoll.reduction.kernels import TableCombiner
@@ -16,6 +17,10 @@ from mpicoll.transport.task import Job, Task
 
 
 def reduction_job(group: Group, task: Task, reduction: Reduction, options: dict[str, Any], digest: int) -> Job:
+    if task.device == GPU and (options["weighted"] or (options["exact"] and needs_exact_sum(reduction))):
+        from mpicoll.gpu.jobs import HostJob
+
+        return HostJob(reduction_job(group, task._replace(device=CPU), reduction, options, digest))
     if options["weighted"]:
         # A scan's first ranks may hold a share of the weight that is too small for float32.
         reduction = weighted_reduction(reduction, is_wide=options["exact"] or task.collective.endswith("scan"))

@@ -37,30 +37,29 @@ def add(row: Any, bits: int) -> None:
         row[place + 2] += high
 
 
-def carry(row: Any) -> None:
-    """Bring every digit into its range, but for the last, which keeps the sign."""
+def carry(row: Any, sign: int) -> None:
+    """Multiply by `sign`, and bring every digit into its range, but for the last, which may be negative."""
+    carried = 0
     for place in range(DIGITS - 1):
-        row[place + 1] += row[place] >> 32
-        row[place] &= _MASK
+        digit = sign * row[place] + carried
+        row[place], carried = digit & _MASK, digit >> 32
+    row[DIGITS - 1] = sign * row[DIGITS - 1] + carried
 
 
 def round_row(row: Any, to_odd: bool, divisor: int) -> float:
     """The nearest `float64` or the odd one beside it, divided. The row is used up."""
     if row[PLUS] or row[MINUS]:
         return math.nan if row[PLUS] and row[MINUS] else math.inf if row[PLUS] else -math.inf
-    carry(row)
-    sign = 1.0
-    if row[DIGITS - 1] < 0:
-        sign = -1.0
-        for place in range(DIGITS):
-            row[place] = -row[place]
-        carry(row)
+    carry(row, 1)
+    sign = -1 if row[DIGITS - 1] < 0 else 1
+    if sign < 0:
+        carry(row, sign)
     top = DIGITS - 1
     while top > 0 and row[top] == 0:
         top -= 1
-    length = 0
-    while row[top] >> length:
-        length += 1
+    length = 1
+    for step in (16, 8, 4, 2, 1):
+        length += step if row[top] >> (length + step - 1) else 0
     # The leading bits, of which the last is set if any below it is. With 62 of them, `float` then rounds correctly.
     dropped = max(0, 32 * top + length - (53 if to_odd else 62))
     first, shift = dropped >> 5, dropped & 31

@@ -20,7 +20,7 @@ def add_columns(rows: int, block: int, height: int, width: int) -> None:
         row = words_at(rows + column * _ROW_BYTES)
         for index in range(height):
             digits.add(row, words_at(block)[index * width + column])
-        digits.carry(row)
+        digits.carry(row, 1)
 
 
 @numba.cfunc("void(int64, int64, int64, int64, int64)", **OPTIONS)

@@ -14,6 +14,7 @@ _COMPARISONS = {np.less: "<", np.greater: ">", np.greater_equal: ">=", np.equal:
 # Instructions for floats, signed and unsigned integers.
 _INSTRUCTIONS: dict[Any, dict[str, str]] = {
     np.subtract: {"f": "fsub", "i": "sub", "u": "sub"},
+    np.right_shift: {"i": "ashr", "u": "lshr"},
     np.true_divide: {"f": "fdiv"},
     np.fmod: {"i": "srem", "u": "urem"},
     np.floor_divide: {"i": "sdiv", "u": "udiv"},  # the same as NumPy's only where nothing remains

@@ -45,6 +45,26 @@ class Accumulator:
         return convert(total, self.reduction.result)
 
 
+class Ordered(Accumulator):
+    """The least or greatest of some floats, found among integers in the same order, which compare much faster."""
+
+    def start(self, values: Sequence[Any]) -> State:
+        keys = [self._mirror(value.astype(self.reduction.source).view(self.total)) + self._turn for value in values]
+        return (_pairwise(self.reduction.op.combine, keys),)
+
+    def finish(self, state: State, count: Any) -> Any:
+        return convert(self._mirror(state[0] - self._turn).view(self.reduction.source), self.reduction.result)
+
+    def _mirror(self, bits: Any) -> Any:
+        return bits ^ ((bits >> 8 * self.total.itemsize - 1) & np.iinfo(self.total).max)
+
+    @property
+    def _turn(self) -> int:
+        """NaNs lie at both ends of the order. Adding this wraps those at the losing end round to the winning one."""
+        nans = np.iinfo(self.total).max - int(np.array(np.inf, self.reduction.source).view(self.total))
+        return nans if self.reduction.op.combine is np.minimum else -nans
+
+
 class Compensated(Accumulator):
     """A sum, and the sum of its rounding errors."""
 
@@ -139,6 +159,8 @@ class Certified(Accumulator):
 def accumulator_for(reduction: Reduction, count: int) -> Accumulator:
     """The cheapest way to reduce `count` values accurately."""
     op, source, wide = reduction.op, reduction.source, reduction.accumulator
+    if op.combine in (np.minimum, np.maximum) and source.name in ("float16", "bfloat16", "float32"):
+        return Ordered(reduction, source, np.dtype(f"i{source.itemsize}"))
     if not op.is_arithmetic or kind(source) in "mM":
         return Accumulator(reduction, wide, wide)
     if op.combine is np.add and kind(source) in "biu":

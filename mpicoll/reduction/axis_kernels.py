@@ -12,7 +12,7 @@ from mpicoll.native.emitter import Carried, Emitter, Word
 from mpicoll.native.lanes import Unsupported
 from mpicoll.native.vector import Vector
 from mpicoll.reduction.accumulators import Accumulator
-from mpicoll.reduction.axis_layout import SCRATCH_BYTES, Dim, Method, Variant, choose_layout, tile_for
+from mpicoll.reduction.axis_layout import SCRATCH_BYTES, Dim, Method, Steps, Variant, choose_layout, tile_for
 from mpicoll.reduction.types import kind
 
 _DATA = object.__basicsize__  # where a NumPy array keeps the address of its data
@@ -28,9 +28,9 @@ def kernel_for(
         return None
     if (address := _compile(accumulator, swapped, layout.variant)) is None:
         return None
-    loops = itertools.chain(layout.lanes, *layout.kept, *layout.reduced)
-    table = np.array([size > _VALUES_WORTH_THE_GIL, layout.offset, count, layout.folds, layout.last_row, *loops], "i8")
-    workspace_bytes = SCRATCH_BYTES if layout.variant.method is Method.TILED else 0
+    numbers = itertools.chain(layout.steps, layout.lanes, *layout.kept, *layout.reduced)
+    table = np.array([size > _VALUES_WORTH_THE_GIL, count, *numbers], np.int64)
+    workspace_bytes = 0 if layout.variant.method in (Method.ALONG, Method.ACROSS) else SCRATCH_BYTES
     return cpython.make_builtin("reduce_axis", address, table), workspace_bytes
 
 
@@ -55,7 +55,8 @@ class _Writer:
         self.code = Emitter(3)  # the table, the address of the arguments, and how many there are
         table = (self.code.arguments[0] + _DATA).load()
         words = ((table + 8 * index).load() for index in itertools.count())
-        self.is_long, self.offset, self.count, self.folds, self.last_row = itertools.islice(words, 5)
+        self.is_long, self.count = next(words), next(words)
+        self.steps: Any = Steps._make(itertools.islice(words, len(Steps._fields)))
         self.lanes, *loops = (_Loop(*itertools.islice(words, 3)) for _ in range(1 + variant.kept + variant.reduced))
         self.kept, self.reduced = loops[: variant.kept], loops[variant.kept :]
         self.neutral = _neutral(accumulator)
@@ -67,8 +68,8 @@ class _Writer:
         thread = code.stack(8)
         with code.builder.if_then(self.is_long > 0):
             thread.store(code.call("PyEval_SaveThread"))
-        methods = {Method.ALONG: self._along, Method.ACROSS: self._across, Method.TILED: self._tiled}
-        self._each_output(self.kept, x + self.offset, out, methods[self.variant.method])
+        methods = {Method.ALONG: self._along, Method.ACROSS: self._across}
+        self._each_output(self.kept, x + self.steps.offset, out, methods.get(self.variant.method, self._tiled))
         with code.builder.if_then(self.is_long > 0):
             code.call("PyEval_RestoreThread", thread.load())
         code.call("Py_IncRef", id(None))
@@ -88,7 +89,9 @@ class _Writer:
                 done, state = self.code.loop(0, stop, rows * self.width, lambda i, s: add(rows, i, None, s), state)
             return self._each_vector(done, self.lanes.length, lambda *arguments: add(1, *arguments), state)
 
-        state = self._each_row(self.reduced, x, read_row, self.nothing)
+        self._finish_lanes(self._each_row(self.reduced, x, read_row, self.nothing), out)
+
+    def _finish_lanes(self, state: Carried, out: Word) -> None:
         while (half := state[0].width // 2) > 0:
             low, high = (tuple(field.pick(range(at, at + half)) for field in state) for at in (0, half))
             state = self.accumulator.merge(low, high)
@@ -119,8 +122,8 @@ class _Writer:
             self._each_vector(0, length, merge_vector)
 
         def reduce_tile(first: Word, _: Carried) -> None:
-            columns = (self.lanes.length - first).at_most(tile)
-            length, start, inner = columns << self.folds, x + self._bytes(first), self.reduced[-1]
+            columns = (self.lanes.length - first).at_most(self.steps.tile)
+            length, start, inner = columns << self.steps.folds, x + self._bytes(first), self.reduced[-1]
 
             def unfold(fold: Word, _: Carried) -> None:
                 half = length >> fold + 1
@@ -129,15 +132,26 @@ class _Writer:
             def finish_vector(index: Word, count: Word | None, _: Carried) -> None:
                 self._finish(get(index), out + self.lanes.out_stride * (first + index), count)
 
+            def finish_segment(index: Word, _: Carried) -> None:
+                def add(done: Word, state: Carried) -> Carried:
+                    mask = code.first_lanes(width, (self.steps.segment - done).at_most(width))
+                    return self.accumulator.merge(state, tuple(map(mask.choose, get(index + done), self.nothing)))
+
+                place = out + self.lanes.out_stride * ((first + index) // self.steps.segment)
+                self._finish_lanes(code.loop(0, self.steps.segment, width, add, self.nothing)[1], place)
+
             code.loop(0, length, width, lambda index, _: put(index, self.nothing))
             self._each_group(start, lambda rows, _: merge_rows(rows, length), ())
-            with code.builder.if_then(self.last_row > 0):
+            if self.variant.method is Method.SEGMENTED:
+                code.loop(0, columns, self.steps.segment, finish_segment)
+                return
+            with code.builder.if_then(self.steps.last_row > 0):
                 last = start + inner.stride * inner.length
-                self._each_row(self.reduced[:-1], last, lambda row, _: merge_rows([row], self.last_row), ())
-            code.loop(0, self.folds, 1, unfold)
+                self._each_row(self.reduced[:-1], last, lambda row, _: merge_rows([row], self.steps.last_row), ())
+            code.loop(0, self.steps.folds, 1, unfold)
             self._each_vector(0, columns, finish_vector)
 
-        code.loop(0, self.lanes.length, tile, reduce_tile)
+        code.loop(0, self.lanes.length, self.steps.tile, reduce_tile)
 
     def _each_output(self, loops: Sequence[_Loop], x: Word, out: Word, body: Callable[[Word, Word], None]) -> None:
         if not loops:
@@ -158,6 +172,8 @@ class _Writer:
         length, stride, _ = self.reduced[-1]
 
         def each(x: Word, state: Carried) -> Carried:
+            if self.variant.one_group:
+                return body([x + stride * row for row in range(self.variant.rows)], state)
             done = self.code.word(0)
             for rows in dict.fromkeys((self.variant.rows, 1)):
 
@@ -173,6 +189,8 @@ class _Writer:
     def _each_vector(self, start: Word | int, stop: Word, body: Callable[..., Any], state: Carried = ()) -> Carried:
         """Calls `body(index, count, state)`, where `count` is how many lanes are in use, or None for all."""
         code, width = self.code, self.width
+        if self.variant.one_vector:
+            return body(code.word(0), stop, state)
         done, state = code.loop(start, self._whole_until(stop, 1), width, lambda i, s: body(i, None, s), state)
         return code.loop(done, stop, width, lambda i, s: body(i, stop - i, s), state)[1]
 
@@ -198,6 +216,8 @@ class _Writer:
             value = code.gather([address + self._bytes(lane) for lane in lanes], self.source)
             return [value if count is None else code.first_lanes(width, count).choose(value, fill)]
         span, first = abs(spacing) * width, 0
+        for line in range(0, span * self.source.itemsize, 64):
+            code.prefetch(address + self.steps.ahead + line)
         mask = None if count is None else code.first_lanes(span, (count - 1) * abs(spacing) + run)
         if spacing < 0:
             first, mask = span - run, None if mask is None else mask.pick(range(span)[::-1])

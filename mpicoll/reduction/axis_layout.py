@@ -9,6 +9,7 @@ from mpicoll.reduction.accumulators import GROUP, Accumulator
 SCRATCH_BYTES = 1 << 15  # of running totals, which should stay in the first-level cache
 ROWS = 8  # vectors that are read and combined before the running total is touched
 _VECTOR_BYTES = 64
+_AHEAD_BYTES = 3 << 10  # CPUs do not prefetch for masked loads, and gain from the hint for the others too
 _GAP = 4  # it pays to load a whole stretch if one element in so many is wanted
 
 
@@ -24,6 +25,7 @@ class Method(Enum):
     ALONG = "vectors run along a reduced axis, and their lanes are merged at the end"
     ACROSS = "vectors run along a kept axis, and each is finished in registers"
     TILED = "vectors run along a kept axis, and rows are merged into a tile of running totals"
+    SEGMENTED = "the same, and then each stretch of the tile is merged into one result"
 
 
 class Variant(NamedTuple):
@@ -33,19 +35,30 @@ class Variant(NamedTuple):
     width: int  # lanes
     spacing: int  # elements from one lane to the next, or 0 if they are loaded one by one
     run: int  # neighbouring elements that each lane reduces
-    rows: int  # of the innermost reduced loop, taken at one time
+    rows: int  # vectors taken at one time
     kept: int  # loops around the vectors
     reduced: int
+    one_vector: bool  # whether that covers the axis
+    one_group: bool  # whether `rows` covers the innermost reduced loop
+
+
+class Steps(NamedTuple):
+    """The numbers of a layout that reach the kernel at run time, beside its loops."""
+
+    offset: int  # bytes from the array's first element to where the loops start
+    ahead: int  # bytes from a load to what it prefetches
+    tile: int  # columns
+    folds: int  # 2**folds short rows are taken as one long row
+    last_row: int  # elements that this leaves over
+    segment: int  # neighbouring columns that make one result
 
 
 class Layout(NamedTuple):
     variant: Variant
-    offset: int  # bytes from the array's first element to where the loops start
+    steps: Steps
     lanes: Dim  # the axis that vectors run along
     kept: list[Dim]  # outermost first
     reduced: list[Dim]
-    folds: int  # 2**folds short rows are taken as one long row
-    last_row: int  # elements in what is left over by that
 
 
 def tile_for(accumulator: Accumulator) -> int:
@@ -54,38 +67,69 @@ def tile_for(accumulator: Accumulator) -> int:
 
 
 def choose_layout(dims: list[Dim], accumulator: Accumulator) -> Layout:
-    itemsize = accumulator.reduction.source.itemsize
+    itemsize, tile = accumulator.reduction.source.itemsize, tile_for(accumulator)
     offset = sum((dim.length - 1) * dim.stride for dim in dims if dim.stride < 0 and not dim.out_stride)
     dims = merged([dim if dim.out_stride else dim._replace(stride=abs(dim.stride)) for dim in dims])
-    lanes, run = dims.pop() if dims else Dim(1, itemsize, 0), 1
-    is_short_run = not lanes.out_stride and lanes.stride == itemsize and dims and dims[-1].length >= 4
-    if is_short_run and lanes.length <= _spacing(dims[-1], itemsize) <= min(GROUP, _GAP * lanes.length):
-        lanes, run = dims.pop(), lanes.length
+    lanes, run, segment = _take_lanes(dims, itemsize, tile)
+    kept, reduced = [dim for dim in dims if dim.out_stride], [dim for dim in dims if not dim.out_stride]
     spacing = _spacing(lanes, itemsize)
     spacing = spacing if abs(spacing) <= _GAP * run else 0
 
     # As wide as a vector of inputs, so long as the running totals fit a few registers.
     width = min(_VECTOR_BYTES // itemsize, 4 * _VECTOR_BYTES // (accumulator.fields * accumulator.total.itemsize))
     width = 1 << (width if spacing else min(width, 8)).bit_length() - 1
-    kept, reduced = [dim for dim in dims if dim.out_stride], [dim for dim in dims if not dim.out_stride]
-    count, rows = math.prod(dim.length for dim in reduced), max(1, ROWS // max(run, abs(spacing)))
-    method, folds, last_row = Method.ALONG, 0, 0
-    if lanes.out_stride:
-        adjoining = bool(reduced) and reduced[-1].stride == lanes.length * lanes.stride
-        if adjoining and lanes.length < 2 * width:
-            folds = _folds(lanes.length, reduced[-1].length, width)
-        if folds:
-            last_row = reduced[-1].length % (1 << folds) * lanes.length
-            reduced[-1] = Dim(reduced[-1].length >> folds, reduced[-1].stride << folds, 0)
-        fits_registers = count <= 2 * ROWS or lanes.length <= width
-        method = Method.ACROSS if fits_registers and not folds else Method.TILED
-        rows = min(rows, reduced[-1].length) if reduced else 1
+    rows, folds, last_row = max(1, ROWS // max(run, abs(spacing))), 0, 0
+    if not lanes.out_stride:
+        method, rows = Method.ALONG, rows if lanes.length >= rows * width else 1
+    elif segment > 1:
+        method = Method.SEGMENTED
+    elif reduced and _adjoin(lanes, reduced[-1]) and (folds := _folds(lanes.length, reduced[-1].length, width)):
+        method, last_row = Method.TILED, reduced[-1].length % (1 << folds) * lanes.length
+        reduced[-1] = Dim(reduced[-1].length >> folds, reduced[-1].stride << folds, 0)
+    else:
+        fits_registers = math.prod(dim.length for dim in reduced) <= 2 * ROWS or lanes.length <= width
+        method = Method.ACROSS if fits_registers else Method.TILED
     if not folds:
         width = min(width, max(4, 1 << (lanes.length - 1).bit_length()))
-    if method is Method.ALONG and lanes.length < rows * width:
-        rows = 1
-    variant = Variant(method, width, spacing, run, rows, len(kept), len(reduced))
-    return Layout(variant, offset, lanes, kept, reduced, folds, last_row)
+    one_vector, one_group = lanes.length <= width and not folds, False
+    if method is not Method.ALONG:
+        height = reduced[-1].length if reduced else 1
+        rows, one_group = min(rows, height), height <= rows
+
+    loops = [lanes._replace(length=lanes.length << folds), *reduced[::-1], *kept[::-1]]
+    ahead = _ahead(loops, itemsize * run, 1 if method is Method.ALONG else rows)
+    variant = Variant(method, width, spacing, run, rows, len(kept), len(reduced), one_vector, one_group)
+    steps = Steps(offset, ahead, tile // segment * segment, folds, last_row, segment)
+    return Layout(variant, steps, lanes, kept, reduced)
+
+
+def _take_lanes(dims: list[Dim], itemsize: int, tile: int) -> tuple[Dim, int, int]:
+    """Remove the axis that vectors run along. A short reduced axis inside it becomes its run or its segment."""
+    inner = dims.pop() if dims else Dim(1, itemsize, 0)
+    if inner.out_stride or not dims:
+        return inner, 1, 1
+    outer, spacing = dims[-1], _spacing(dims[-1], itemsize)
+    if inner.stride == itemsize and inner.length <= spacing <= min(GROUP, _GAP * inner.length) and outer.length >= 4:
+        return dims.pop(), inner.length, 1
+    # One result at a time would hop through memory in short stretches.
+    height = math.prod(dim.length for dim in dims if not dim.out_stride)
+    if outer.out_stride and _adjoin(inner, outer) and inner.length <= tile // 4 and height >= 4 * ROWS:
+        return Dim(dims.pop().length * inner.length, inner.stride, outer.out_stride), 1, inner.length
+    return inner, 1, 1
+
+
+def _ahead(loops: list[Dim], covered: int, rows: int) -> int:
+    """Where the loops, innermost first, will be some way on, if a step of the first reads `covered` bytes."""
+    for depth, loop in enumerate(loops):
+        steps = max(-(-_AHEAD_BYTES // covered), rows if depth == 1 else 1)
+        if loop.length > 2 * steps:
+            return steps * loop.stride
+        covered *= loop.length
+    return 0
+
+
+def _adjoin(inner: Dim, outer: Dim) -> bool:
+    return outer.stride == inner.length * inner.stride
 
 
 def merged(dims: list[Dim]) -> list[Dim]:
@@ -93,7 +137,7 @@ def merged(dims: list[Dim]) -> list[Dim]:
     joined: list[Dim] = []
     for dim in sorted((dim for dim in dims if dim.length > 1), key=_depth):
         inner = joined[-1] if joined else None
-        if inner and (dim.stride, dim.out_stride) == (inner.length * inner.stride, inner.length * inner.out_stride):
+        if inner and _adjoin(inner, dim) and dim.out_stride == inner.length * inner.out_stride:
             joined[-1] = inner._replace(length=inner.length * dim.length)
         else:
             joined.append(dim)
@@ -113,4 +157,4 @@ def _folds(columns: int, rows: int, width: int) -> int:
     folds = (width // math.gcd(columns, width)).bit_length() - 1
     while folds and rows >> folds < ROWS // 2:
         folds -= 1
-    return folds if rows >= 64 else 0
+    return folds if rows >= 64 and columns < 2 * width else 0

@@ -126,7 +126,7 @@ def _add_columns(rows: np.ndarray, block: np.ndarray) -> None:
     place += np.arange(len(rows)) * digits.LENGTH
     for offset, amount in enumerate(amounts):
         np.add.at(rows.reshape(-1), place.reshape(-1) + offset, amount.reshape(-1))
-    digits.carry(rows.T)
+    digits.carry(rows.T, 1)
 
 
 def _round_rows(rows: np.ndarray, totals: np.ndarray, to_odd: bool, divisor: int) -> None:

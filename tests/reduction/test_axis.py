@@ -1,5 +1,7 @@
+import ctypes
 import itertools
 import math
+import mmap
 import subprocess
 import sys
 import tracemalloc
@@ -277,3 +279,45 @@ def test_an_array_that_lives_elsewhere_reduces_itself():
 def test_mpi_is_not_started_and_numba_is_not_needed(setup):
     script = f"import sys\n{setup}\nimport mpicoll\nassert mpicoll.reduce_axis([1e100, 1, -1e100], exact=True) == 1\n"
     subprocess.run([sys.executable, "-c", script + "assert 'mpi4py.MPI' not in sys.modules"], check=True)
+
+
+def between_guard_pages(array, at_end):
+    """A copy that touches a page which cannot be read."""
+    room = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
+    for page in (0, room + mmap.PAGESIZE):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + page), mmap.PAGESIZE, 0) == 0
+    copy = np.ndarray(array.shape, array.dtype, memory, mmap.PAGESIZE + at_end * (room - array.nbytes))
+    copy[...] = array
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("shape", "cut", "axis"),
+    [
+        ((1001,), np.s_[:], 0),
+        ((255,), np.s_[::2], 0),
+        ((5, 127), np.s_[:, ::-2], 0),
+        ((3, 701), np.s_[:, ::7], 1),
+        ((128, 4), np.s_[:, 1:], 1),
+        ((333, 5), np.s_[:], 0),
+        ((21, 9000), np.s_[:], 0),
+        ((9, 4, 3), np.s_[:], 1),
+        ((35, 200, 49), np.s_[:], (0, 2)),
+    ],
+)
+def test_each_order_of_loops_stays_inside_its_arrays(shape, cut, axis):
+    original = sample(np.random.default_rng(7), shape, "i2", "sum")
+    for at_end in (False, True):
+        out = between_guard_pages(np.zeros_like(original[cut].sum(axis)), at_end)
+        mc.reduce_axis(between_guard_pages(original, at_end)[cut], axis=axis, out=out)
+        np.testing.assert_array_equal(out, original[cut].sum(axis))
+
+
+@pytest.mark.parametrize("dtype", [np.dtype("f2"), BFLOAT16], ids=str)
+def test_min_and_max_order_every_half_precision_value(kernels, dtype):
+    values = np.arange(1 << 16, dtype="u2").view(dtype)
+    x = np.stack([values, np.random.default_rng(8).permutation(values)])
+    for op in ("min", "max"):
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(mc.reduce_axis(x, op, 0).astype("f4"), getattr(np, op)(x.astype("f4"), 0))

@@ -118,3 +118,11 @@ def test_bad_weights_are_refused_on_every_rank_with_out_untouched(each_comm, wei
         each_comm.allreduce(x, op, weight=weights[each_comm.rank], out=out)
     assert not out.any()
     assert (each_comm.allreduce(x, "mean", weight=2) == 1).all()
+
+
+@pytest.mark.ranks(3)
+def test_exact_and_weighted_gpu_arrays(comm, cupy):
+    with comm.split(0) as own:
+        x = cupy.asarray(np.full(500, [1e100, 6.0, -1e100][comm.rank]))
+        assert (own.allreduce(x, exact=True, algorithm="ring").get() == 6).all()
+        assert (own.allreduce(x, "mean", weight=1 + 3 * comm.rank % 2, exact=True).get() == 3).all()
