@@ -35,9 +35,9 @@ def _count_wrong(side: Side, contest: Contest) -> int:
             names["out"].fill(99)
         names["x"][...] = contest.values
         exec(side.statement, names)
-        wrong += 0 if contest.answer is None else np.count_nonzero(names["out"] != contest.answer)
+        wrong += 0 if contest.answer is None else int(np.count_nonzero(names["out"] != contest.answer))
     names["x"].fill(0)  # so that repeated sums in place do not overflow
-    return MPI.COMM_WORLD.allreduce(int(wrong))
+    return MPI.COMM_WORLD.allreduce(wrong)
 
 
 def _timer(statement: str, side: Side) -> Callable[[int], float]:
