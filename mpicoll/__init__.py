@@ -22,10 +22,12 @@ _HOMES = {
     "world": "communicator",
     "Tree": "algorithms.choice",
     "bind_gpu": "gpu.binding",
+    "Hierarchical": "algorithms.choice",
     "Machine": "algorithms.machine",
 }
 
 if TYPE_CHECKING:
+    from mpicoll.algorithms.choice import Hierarchical as Hierarchical
     from mpicoll.algorithms.choice import Tree as Tree
     from mpicoll.algorithms.machine import Machine as Machine
     from mpicoll.communicator import Communicator as Communicator

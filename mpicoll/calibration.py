@@ -20,7 +20,7 @@ _MATRIX_SIDE = 512
 def measure(comm: Communicator) -> Machine:
     if not isinstance(comm, Communicator):
         raise ArgumentTypeError(f"Machine.measure takes an mpicoll communicator, such as mc.world(), not {comm!r}")
-    default, nodes = Machine(), comm._group.nodes
+    default, nodes = Machine(), comm._group.topology.nodes
     own_node = next(ranks for ranks in nodes if comm.rank in ranks)
     node = _link_between(comm, own_node[:2], default.node, max(nodes, key=len)[0])
     network = _link_between(comm, [ranks[0] for ranks in nodes[:2]], default.network, 0)

@@ -32,6 +32,7 @@ from mpicoll.failure import process
 from mpicoll.failure.guard import guarded
 from mpicoll.launching.startup import start_mpi
 from mpicoll.reduction.ops import Fold
+from mpicoll.tracing.trace import Trace
 from mpicoll.transport.fabric import retire_unused
 from mpicoll.transport.group import Group, first_group
 from mpicoll.transport.mpi import MPI
@@ -56,7 +57,7 @@ class Communicator:
         weakref.finalize(self, self._session.release).atexit = False
         group.start_node_engine()
         group.timeout = timeout  # only now: a first run compiles kernels, which no timeout should count
-        self._replay = group.node.replay if group.node else replay.never
+        self._replay = group.local.replay if group.local else replay.never
         self.rank, self.size = group.rank, group.size
         self.local_rank, self.local_size = group.neighbours.index(group.rank), len(group.neighbours)
 
@@ -249,6 +250,10 @@ class Communicator:
         if isinstance(owner, Communicator) and owner is not self:
             raise ArgumentValueError("this call belongs to another communicator: use that one's submit")
         return self._session.background.submit(function, args, kwargs)
+
+    def trace(self) -> AbstractContextManager[Trace]:
+        """Records this rank's calls inside the block. Only the trace's `save` and `summary` are collective."""
+        return Trace(self).recording()
 
     def guard(self) -> AbstractContextManager[None]:
         """Collective. An exception that leaves the block on one rank is a `RankError` on the others."""

@@ -2,11 +2,12 @@
 
 import operator
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from mpicoll.algorithms import pairwise, ring, tree
-from mpicoll.algorithms.schedule import Builder
+from mpicoll.algorithms import doubling, halving, pairwise, ring, tree
+from mpicoll.algorithms.schedule import Builder, Schedule
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
 
 
@@ -27,7 +28,21 @@ class Tree:
         return f"Tree({self.k})"
 
 
-Algorithm = str | Tree
+@dataclass(frozen=True)
+class Hierarchical:
+    """One algorithm within each node, and another between the nodes."""
+
+    node: str | Tree = "auto"
+    network: str | Tree = "auto"
+
+    def __post_init__(self) -> None:
+        for level in ("node", "network"):
+            if isinstance(getattr(self, level), Hierarchical):
+                raise ArgumentTypeError(f"Hierarchical's {level} must be a name or mc.Tree(k)")
+            object.__setattr__(self, level, normalize(getattr(self, level)))
+
+
+Algorithm = str | Tree | Hierarchical
 
 _TREE_SHAPED = (
     tree.allreduce,
@@ -49,7 +64,10 @@ def _trees(k: int) -> dict[str, Builder]:
     }
 
 
-_SCANS: dict[str, Builder] = {"scan": ring.scan, "exclusive_scan": partial(ring.scan, exclusive=True)}
+def _scans(scan: Callable[..., Schedule]) -> dict[str, Builder]:
+    builders: dict[str, Builder] = {"scan": scan, "exclusive_scan": partial(scan, exclusive=True)}
+    return builders | {f"ordered {name}": builder for name, builder in builders.items()}
+
 
 # An "ordered" entry combines in rank order, as an op that does not commute needs.
 ALGORITHMS: dict[str, dict[str, Builder]] = {
@@ -60,8 +78,7 @@ ALGORITHMS: dict[str, dict[str, Builder]] = {
         "allreduce": ring.allreduce,
         "reduce_scatter": ring.reduce_scatter,
         "allgather": ring.allgather,
-        **_SCANS,
-        **{f"ordered {name}": builder for name, builder in _SCANS.items()},
+        **_scans(ring.scan),
     },
     "pairwise": {
         "allreduce": pairwise.allreduce,
@@ -70,34 +87,50 @@ ALGORITHMS: dict[str, dict[str, Builder]] = {
         "allgather": pairwise.allgather,
         "alltoall": pairwise.alltoall,
     },
+    "halving": {
+        "allreduce": halving.allreduce,
+        "reduce_scatter": halving.reduce_scatter,
+        "allgather": halving.allgather,
+    },
+    "doubling": {
+        "allreduce": doubling.allreduce,
+        "ordered allreduce": doubling.allreduce,
+        "allgather": halving.allgather,
+        **_scans(doubling.scan),
+    },
 }
 
 
 def normalize(algorithm: object) -> Algorithm:
+    if isinstance(algorithm, Hierarchical):
+        return algorithm
     if isinstance(algorithm, Tree):
         return "tree" if algorithm.k == 2 else algorithm
     if not isinstance(algorithm, str):
-        raise ArgumentTypeError(f"algorithm must be a name or mc.Tree(k), not {algorithm!r}")
+        raise ArgumentTypeError(f"algorithm must be a name, mc.Tree(k) or mc.Hierarchical(...), not {algorithm!r}")
     if algorithm != "auto" and algorithm not in ALGORITHMS:
-        raise ArgumentValueError(f"unknown algorithm {algorithm!r}: use auto, {', '.join(ALGORITHMS)} or mc.Tree(k)")
+        names = ", ".join(ALGORITHMS)
+        raise ArgumentValueError(f"unknown algorithm {algorithm!r}: use auto, {names}, mc.Tree(k) or mc.Hierarchical")
     return algorithm
 
 
-def choose(collective: str, size: int, ordered: bool = False) -> Algorithm:
-    """What `auto` runs over messages."""
-    if collective.endswith("scan"):
-        return "ring"
-    if ordered:
-        return "tree"
-    return {"broadcast": "ring", "gather": "centralized", "scatter": "centralized"}.get(collective, "pairwise")
+def builders_of(algorithm: str | Tree) -> dict[str, Builder]:
+    return _trees(algorithm.k) if isinstance(algorithm, Tree) else ALGORITHMS[algorithm]
 
 
-def builder_for(collective: str, algorithm: Algorithm, ordered: bool = False) -> Builder:
-    entry = f"ordered {collective}" if ordered else collective
-    builders = _trees(algorithm.k) if isinstance(algorithm, Tree) else ALGORITHMS[algorithm]
-    if entry in builders:
-        return builders[entry]
-    usable = ", ".join(["auto", *(name for name, table in ALGORITHMS.items() if entry in table)])
+def _entry(collective: str, ordered: bool) -> str:
+    return f"ordered {collective}" if ordered else collective
+
+
+def names_for(collective: str, ordered: bool = False) -> list[str]:
+    return [name for name, builders in ALGORITHMS.items() if _entry(collective, ordered) in builders]
+
+
+def builder_for(collective: str, algorithm: str | Tree, ordered: bool = False) -> Builder:
+    builders = builders_of(algorithm)
+    if builder := builders.get(_entry(collective, ordered)):
+        return builder
+    usable = ", ".join(["auto", *names_for(collective, ordered)])
     if collective in builders:
         raise ArgumentValueError(
             f"algorithm {algorithm!r} cannot keep the rank order that a function op needs: use {usable}"

@@ -1,7 +1,7 @@
 """Every rank talks to every other in one step.
 
-Reductions send as few bytes as a ring, but only ever inputs and results, never wider partial sums. They combine in
-rank order, so their bits are those of the node engine.
+Reductions send as few bytes as a ring, but only ever inputs and results, never wider partial sums. Up to 8 ranks
+they combine in rank order, so their bits are those of the node engine.
 """
 
 from mpicoll.algorithms.schedule import Operand, Round, Schedule, Transfer, fold, one, then

@@ -13,8 +13,8 @@ class Flaw(Exception):
 
 
 class _Rank:
-    def __init__(self, rank: int, rounds: list[Round], inputs: dict[tuple[int, Form], Value]) -> None:
-        self.rank, self.rounds, self.held = rank, deque(rounds), inputs
+    def __init__(self, rank: int, rounds: list[Round], inputs: dict[tuple[int, Form], Value], in_place: bool) -> None:
+        self.rank, self.rounds, self.held, self._in_place = rank, deque(rounds), inputs, in_place
         self.arrived: dict[tuple[int, int, Form], Value] = {}
         self.pending = 0
 
@@ -24,11 +24,16 @@ class _Rank:
             raise Flaw(f"rank {self.rank} uses block {block} of rank {rank} as {form.name}, and does not have it")
         return found
 
+    def store(self, block: int, form: Form, value: Value) -> None:
+        self.held[block, form] = value
+        if self._in_place and form is Form.FINAL:  # the output may be the input's own memory
+            self.held.pop((block, Form.RAW), None)
+
     def finish_round(self) -> None:
         for combine in self.rounds.popleft().combines:
             for block in combine.blocks:
                 values = [self.value(operand.rank, block, operand.form) for operand in combine.operands]
-                self.held[block, combine.form] = sum(values, ())
+                self.store(block, combine.form, sum(values, ()))
         self.arrived.clear()
 
 
@@ -40,7 +45,7 @@ def prove(collective: str, builder: Builder, size: int, root: int, ordered: bool
     blocks, start = schedules[0].blocks, Form.RAW if pattern.inputs else Form.FINAL
     holdings = [pattern.holds(rank, size, root, blocks) for rank in range(size)]
     ranks = [
-        _Rank(rank, list(schedule.rounds), {(block, start): (rank,) for block in holdings[rank]})
+        _Rank(rank, list(schedule.rounds), {(block, start): (rank,) for block in holdings[rank]}, pattern.free_cut)
         for rank, schedule in enumerate(schedules)
     ]
     _run(ranks)
@@ -76,7 +81,7 @@ def _run(ranks: list[_Rank]) -> None:
             for block in sent.blocks:
                 value = sender.value(sender.rank, block, sent.form)
                 if sent.form is Form.FINAL:
-                    receiver.held[block, Form.FINAL] = value
+                    receiver.store(block, Form.FINAL, value)
                 receiver.arrived[sender.rank, block, sent.form] = value
             complete_one(sender)
             complete_one(receiver)

@@ -2,6 +2,8 @@
 
 The data is cut into numbered blocks. A schedule is one rank's list of rounds. In a round the rank starts all its sends
 and receives, waits for them, and then combines. Collectives that only move data send every block as FINAL.
+
+Large data is cut into waves first, and the schedule runs once for each.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,12 +11,16 @@ from typing import NamedTuple
 
 from mpicoll.reduction.types import Form
 
+LANES = 7  # waves in flight at a time
+SEGMENT_BYTES = 256 << 10  # the most of a block that is in one wave
+_LANE_BYTES = 3 << 20  # the most scratch space for one wave
+_ROOM_A_PIECE = 16 << 10
 _MOST_OPERANDS = 8
 
 
 class Transfer(NamedTuple):
     peer: int
-    blocks: range
+    blocks: Sequence[int]  # a range, where the cut is free
     form: Form
 
 
@@ -26,15 +32,25 @@ class Operand(NamedTuple):
 
 
 class Combine(NamedTuple):
-    blocks: range
+    blocks: Sequence[int]
     operands: tuple[Operand, ...]
     form: Form
+
+
+class NodeRound(NamedTuple):
+    """A round that all ranks of a node take together, as the one collective that it amounts to."""
+
+    collective: str
+    position: int  # this rank's, counted within the node
+    root: int
+    shares: Sequence[range]  # the blocks that each of the node's ranks carries over the network
 
 
 class Round(NamedTuple):
     sends: Sequence[Transfer] = ()
     receives: Sequence[Transfer] = ()
     combines: Sequence[Combine] = ()
+    on_node: NodeRound | None = None  # if the node engine may run it instead
 
 
 class Schedule(NamedTuple):
@@ -42,6 +58,7 @@ class Schedule(NamedTuple):
     rounds: Sequence[Round]
     # The most scratch space that any rank needs, as a multiple of the data. All ranks size their segments by it.
     scratch: float
+    name: str = ""
 
 
 Builder = Callable[[int, int, int], Schedule]  # from rank, size and root
@@ -93,12 +110,43 @@ PATTERNS = {
 }
 
 
+class Volume(NamedTuple):
+    """What choosing and pricing need to know of a call. It is the same on all ranks."""
+
+    collective: str
+    elements: int  # in all blocks; for an alltoall, in the most that one rank may send
+    longest: int  # block
+    itemsizes: tuple[int, ...] = (1, 1, 1)  # in the order of `Form`
+
+    @property
+    def widens(self) -> bool:
+        """Whether it is as narrow as `float16`, apart from its partial results."""
+        raw, partial, final = self.itemsizes
+        return max(raw, final) <= 2 < partial
+
+    def waves(self, blocks: int, scratch: float, scale: int = 1) -> int:
+        """`scale` makes each that many times larger."""
+        if PATTERNS[self.collective].free_cut:
+            longest, room = self.elements / blocks, _LANE_BYTES
+        else:  # every wave has a piece of every rank's block, and pieces must not be crumbs
+            longest, room = self.longest, max(_LANE_BYTES, _ROOM_A_PIECE * self.elements // max(self.longest, 1))
+        return int(max(longest / SEGMENT_BYTES, self.elements * scratch / room) * max(self.itemsizes) / scale) + 1
+
+
 def one(block: int) -> range:
     return range(block, block + 1)
 
 
+def around(start: int, length: int, size: int) -> list[range]:
+    """Consecutive blocks out of `size`, in two runs if they wrap round."""
+    start %= size
+    return [run for run in (range(start, min(start + length, size)), range(start + length - size)) if run]
+
+
 def fold(rank: int, blocks: range, operands: Sequence[Operand], form: Form) -> list[Combine]:
     """Combine operands from left to right, a few at a time, so that kernels stay small however many there are."""
+    if any(operand.rank == rank for operand in operands[_MOST_OPERANDS:]):  # the running total will take its place
+        operands = sorted(operands, key=lambda operand: operand.rank != rank)
     combines, batch = [], list(operands[:1])
     for operand in operands[1:]:
         if len(batch) == _MOST_OPERANDS:

@@ -6,7 +6,7 @@ A call takes about log_k(size) steps, and a rank with k children receives or sen
 
 from typing import NamedTuple
 
-from mpicoll.algorithms.schedule import Operand, Round, Schedule, Transfer, fold, split_evenly, then
+from mpicoll.algorithms.schedule import Operand, Round, Schedule, Transfer, around, fold, split_evenly, then
 from mpicoll.reduction.types import Form
 
 
@@ -18,6 +18,8 @@ class Subtree(NamedTuple):
 def _family(rank: int, size: int, root: int, k: int) -> tuple[int | None, Subtree, list[Subtree]]:
     """A rank's parent, its own subtree, and its children's."""
     position, parent, top, ranks = (rank - root) % size, None, 0, size
+    if k == 1 and position:  # no need to walk down a chain
+        parent, top, ranks = (rank - 1) % size, position, size - position
     while True:
         children, start = [], top + 1
         for length in split_evenly(ranks - 1, min(k, ranks - 1)) if ranks > 1 else ():
@@ -31,11 +33,6 @@ def _family(rank: int, size: int, root: int, k: int) -> tuple[int | None, Subtre
 
 def _form(subtree: Subtree) -> Form:
     return Form.RAW if subtree.ranks == 1 else Form.PARTIAL
-
-
-def _blocks(subtree: Subtree, size: int) -> list[range]:
-    stop = subtree.top + subtree.ranks
-    return [run for run in (range(subtree.top, min(stop, size)), range(stop - size)) if run]
 
 
 def reduce(rank: int, size: int, root: int, k: int, blocks: int = 1) -> Schedule:
@@ -68,8 +65,8 @@ def broadcast(rank: int, size: int, root: int, k: int, blocks: int = 1) -> Sched
 
 def gather(rank: int, size: int, root: int, k: int) -> Schedule:
     parent, own, children = _family(rank, size, root, k)
-    receives = [Transfer(child.top, run, Form.FINAL) for child in children for run in _blocks(child, size)]
-    sends = [] if parent is None else [Transfer(parent, run, Form.FINAL) for run in _blocks(own, size)]
+    receives = [Transfer(child.top, run, Form.FINAL) for child in children for run in around(*child, size)]
+    sends = [] if parent is None else [Transfer(parent, run, Form.FINAL) for run in around(*own, size)]
     return Schedule(size, [Round(receives=receives), Round(sends)], 0 if k >= size - 1 else 1)
 
 

@@ -7,14 +7,13 @@ from mpicoll.reduction.exact_kernels import ExactCombiner
 from mpicoll.transport.group import Group
 from mpicoll.transport.node_jobs import NodeJob
 from mpicoll.transport.task import Disagreed, Job, Task, as_bytes
-from mpicoll.transport.wire import RidingJob
 
 _GATHERED_BYTES = 1 << 20  # at one time, from all ranks together
 
 
 def exact_job(group: Group, task: Task, digest: int) -> Job:
     job = group.job(task, digest)
-    sees_every_input = isinstance(job, NodeJob | RidingJob)
+    sees_every_input = group.node and isinstance(job, NodeJob)
     return job if sees_every_input else SettledJob(group, task, job, digest)
 
 

@@ -19,6 +19,7 @@ def send_and_receive(group: Group, x: Any, dest: Any, source: Any, tag: Any, out
     dest = None if dest is None else as_rank("dest", dest, group.size)
     source = None if source is None else as_rank("source", source, group.size)
     output = None if source is None else arrays.as_output(out)
+    group.meter.collective = "recv" if dest is None else "send" if source is None else "sendrecv"
     group.fabric.poll()
     group.check_in_step()
     if dest is None:

@@ -40,7 +40,7 @@ def call(
 
 
 def _remember(session: Session, plan: Plan, x: Any, out: Any, *options: Any) -> None:
-    node = session.group.node
+    node = session.group.local
     if not (node and isinstance(plan, ArrayPlan) and {type(x), type(out)} <= {np.ndarray, NoneType}):
         return
     if all(option is _SCALAR or isinstance(option, _IMMUTABLE) for option in options) and (

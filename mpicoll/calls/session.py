@@ -12,6 +12,7 @@ from mpicoll.calls.description import Call, Finished, Plan, Request, require_sam
 from mpicoll.calls.refusal import shared_error
 from mpicoll.errors import Error
 from mpicoll.failure import process
+from mpicoll.tracing.events import Recording
 from mpicoll.transport.group import Group
 from mpicoll.transport.mpi import MPI
 from mpicoll.transport.node import BUSY
@@ -37,6 +38,7 @@ class Session:
         self._only_thread = None if MPI.Query_thread() == MPI.THREAD_MULTIPLE else threading.get_ident()
         self._guesses: dict[Call, tuple[bytes, Plan]] = {}  # the pickle is kept, since equal calls may pickle unequally
         self._plans: dict[int, Plan] = {}
+        self._recording: Recording | None = None
         self.background = Background(group, threads_allowed=self._only_thread is None)
 
     def __enter__(self) -> None:
@@ -50,7 +52,7 @@ class Session:
             raise Error(
                 "MPI was started without MPI_THREAD_MULTIPLE, so only the thread that made a communicator may use it"
             )
-        if (group.node and group.node.words[BUSY]) or not self._lock.acquire(blocking=False):
+        if (group.local and group.local.words[BUSY]) or not self._lock.acquire(blocking=False):
             error = Error(
                 f"two threads of rank {group.rank} used a communicator at once: give each its own, by comm.split"
             )
@@ -58,8 +60,13 @@ class Session:
             raise error
         group.hold_replays(1)
         process.this_thread.communicates = True
+        if group.fabric.traces:
+            self._recording = Recording(group)
 
     def __exit__(self, *exception: object) -> None:
+        if self._recording:
+            self._recording.finish()
+            self._recording = None
         self.group.hold_replays(-1)
         self._lock.release()
 
@@ -92,6 +99,7 @@ class Session:
         group = self.group
         try:
             request = describe(group, *arguments)
+            group.meter.collective = request.call.name
             pickled, guess = self._guesses.get(request.call) or (pickle.dumps(request.call), None)
         except Exception as problem:
             return self._refuse(None, problem, disagreed)
@@ -141,7 +149,7 @@ class Session:
 
     def release(self) -> None:
         self.background.stop()
-        if self._lock.locked() or (self.group.node and self.group.node.words[BUSY]):
+        if self._lock.locked() or (self.group.local and self.group.local.words[BUSY]):
             return self.group.shut("it has been closed")  # another thread is still using its memory
         self.group.release()
         self._guesses.clear()

@@ -75,6 +75,6 @@ def _empty(group: Group, probe: np.ndarray) -> np.ndarray:
         raise Finished(OutOfMemoryError(str(error))) from None
     # The new segment may lie where an old one did, and replays know a shared buffer by its address.
     for other in all_groups():
-        if other.node:
-            other.node.forget()
+        if other.local:
+            other.local.forget()
     return np.ndarray(probe.shape, probe.dtype, segment.part(group.rank))

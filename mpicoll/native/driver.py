@@ -181,7 +181,7 @@ def _move_in_place(node: Any, job: Any, output: int) -> int:
 @compiled
 def run(node: Any, job: Any, source: int, output: int) -> int:
     """Agree and move. Nothing is written to the output unless all ranks hold the job's digest."""
-    node.rounds += 1
+    node.rounds += 1 - job.stage
     if job.source_bytes + job.output_bytes > _BYTES_WORTH_THE_GIL:
         release_gil(node)
     if job.method == WHOLE:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numba
 
-from mpicoll.native import driver
+from mpicoll.native import driver, relay
 from mpicoll.native import intrinsics as raw
 from mpicoll.native.intrinsics import array_at, compiled
-from mpicoll.native.layout import AGREED, DISAGREED, FAILED, JOB, NODE, REPLAY, REPLAY_SLOTS
+from mpicoll.native.layout import AGREED, DISAGREED, FAILED, JOB, NODE, RELAY, REPLAY, REPLAY_SLOTS
 
 _REPLAY_BYTES = REPLAY.itemsize
 node_at, job_at, replay_at = raw.record_at(NODE), raw.record_at(JOB), raw.record_at(REPLAY)
@@ -61,6 +61,11 @@ def _find(node: Any, signature: int) -> int:
 
 
 @compiled
+def _run(node: Any, job: Any, source: int, output: int) -> int:
+    return relay.run(node, job, source, output) if job.method == RELAY else driver.run(node, job, source, output)
+
+
+@compiled
 def _share(value: int) -> int:
     raw.increase_references(value)
     return value
@@ -89,7 +94,7 @@ def replay(state: int, arguments: int, count: int) -> int:
             node.busy = 0
             return _share(node.missed)
         output = array_at(result).data
-    outcome = driver.run(node, job, source, output)
+    outcome = _run(node, job, source, output)
     node.busy = 0
     if outcome == AGREED:
         return result
@@ -102,7 +107,7 @@ def replay(state: int, arguments: int, count: int) -> int:
 def run(state: int, arguments: int, count: int) -> int:
     """`run(job, source, output)`: AGREED or DISAGREED."""
     node, job = node_at(array_at(state).data), job_at(array_at(raw.load(arguments)).data)
-    outcome = driver.run(node, job, _data(node, raw.load(arguments + 8)), _data(node, raw.load(arguments + 16)))
+    outcome = _run(node, job, _data(node, raw.load(arguments + 8)), _data(node, raw.load(arguments + 16)))
     return 0 if outcome == FAILED else raw.new_integer(outcome)
 
 

@@ -40,7 +40,7 @@ def acquire_gil(node: Any) -> None:
 
 
 @compiled
-def _idle(node: Any) -> bool:
+def idle(node: Any) -> bool:
     """Let Python look for signals, failures and deadlines, and sleep. False if it raised."""
     acquire_gil(node)
     result = raw.call_object(node.idle)
@@ -49,6 +49,18 @@ def _idle(node: Any) -> bool:
     if result == 0:
         raw.store_release(node.given_up, node.step)
     return result != 0
+
+
+@compiled
+def start_waiting(node: Any) -> None:
+    if node.timed:
+        node.waited -= raw.nanoseconds()
+
+
+@compiled
+def stop_waiting(node: Any) -> None:
+    if node.timed:
+        node.waited += raw.nanoseconds()
 
 
 @compiled
@@ -63,7 +75,7 @@ def _wait(node: Any, flag: int, step: int) -> bool:
             return True
         raw.yield_core()
     while raw.load_acquire(flag) < step:
-        if not _idle(node):
+        if not idle(node):
             return False
     release_gil(node)
     return True
@@ -81,12 +93,16 @@ def meet(node: Any, digest: int) -> int:
     for peer in range(node.size):
         if peer != node.rank:
             theirs = node.flags + turn(node, peer, step) * FLAG_BYTES
-            if raw.load_acquire(theirs) < step and not _wait(node, theirs, step):
-                return FAILED
+            if raw.load_acquire(theirs) < step:
+                start_waiting(node)
+                arrived = _wait(node, theirs, step)
+                stop_waiting(node)
+                if not arrived:
+                    return FAILED
             if flag_at(theirs).digest != digest:
                 outcome = DISAGREED
     # A rank that gave up has left its flag raised. Its notice is on the way, and makes `idle` raise.
     while node.first_step < raw.load_acquire(node.given_up) <= step:
-        if not _idle(node):
+        if not idle(node):
             return FAILED
     return outcome

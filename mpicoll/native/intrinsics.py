@@ -1,6 +1,7 @@
 """Raw memory, atomics and foreign calls for Numba code. An address is a plain 64-bit integer."""
 
 import platform
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -99,6 +100,24 @@ stream_line = _of_words(2, types.void, _stream_line)  # 64 bytes, to an aligned 
 finish_streaming = _of_words(0, types.void, _finish_streaming)  # a release store does not order streamed lines
 relax = _of_words(0, types.void, _relax)
 yield_core = foreign("sched_yield", 0, returns=False)
+
+
+def _call_listed(builder: ir.IRBuilder, listed: ir.Value) -> ir.Value:
+    """Call a C function that returns an `int`. Eight words give its address and up to seven arguments."""
+    function, *arguments = (builder.load(builder.gep(_word_at(builder, listed), [_WORD(at)])) for at in range(8))
+    signature = ir.FunctionType(ir.IntType(32), [_WORD] * len(arguments))
+    return builder.sext(builder.call(builder.inttoptr(function, signature.as_pointer()), arguments), _WORD)
+
+
+def _nanoseconds(builder: ir.IRBuilder) -> ir.Value:
+    now = cgutils.alloca_once(builder, _WORD, size=2)
+    _call(builder, "clock_gettime", ir.IntType(32), ir.IntType(32)(time.CLOCK_MONOTONIC), now)
+    seconds, rest = (builder.load(builder.gep(now, [_WORD(at)])) for at in range(2))
+    return builder.add(builder.mul(seconds, _WORD(10**9)), rest)
+
+
+call_listed = _of_words(1, types.int64, _call_listed)
+nanoseconds = _of_words(0, types.int64, _nanoseconds)
 
 call_object = foreign("PyObject_CallNoArgs", 1)
 new_integer = foreign("PyLong_FromLongLong", 1)

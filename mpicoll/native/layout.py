@@ -26,6 +26,8 @@ NODE = _record(
     "copy",  # the kernel that copies bytes
     "idle",  # the Python function that a long wait calls
     "idles",  # how often this wait has called it
+    "timed",  # whether a trace wants to know
+    "waited",  # nanoseconds, since Python last cleared it
     "thread",  # CPython's thread state, while the GIL is released
     "busy",  # a replayed call is running
     "held",  # reasons, counted, for which calls must go through Python
@@ -44,6 +46,7 @@ REPLAY_SLOTS = 2048
 JOB = _record(
     "method",
     "digest",
+    "stage",  # 1 if it is part of a call that spans nodes, and so no agreement of its own
     "steps",  # how many pieces the data moves in
     "piece",  # elements in one piece
     "count",  # elements in all
@@ -78,6 +81,24 @@ IN_PLACE = 2  # the inputs are already in shared memory
 IN_OUTPUTS = 3  # the outputs are, and the reduction is done there
 MOVE = 4
 MOVE_IN_PLACE = 5
+RELAY = -1  # a program for `relay.py`, whose `buffers` is the address of a LINK
+
+# A group's way to the other nodes.
+LINK = _record(
+    "exchanges",  # address of a receiving and a sending CALL for each exchange of the agreement
+    "tests",  # address of the two CALLs that test them
+    "done",  # address of the flag that those set
+    "buffers",  # address of a program's table of buffers
+    "addresses",  # room for an instruction's addresses
+    "error",  # what MPI last returned
+    "verify",  # the Python function that raises that error, or one that another rank has reported
+    "verified",  # when, in nanoseconds, the last agreement ended
+)
+# A call into MPI, or none if the function is 0. The fields are named for MPI_Isend.
+CALL = _record("function", "buffer", "count", "datatype", "peer", "tag", "comm", "request")
+INSTRUCTION = _record("kind", "what", "amount", "places")
+COMPUTE, MEET, TALK, VERIFY = range(4)
+DIGEST_BYTES = 8  # at the head of each message
 
 # Outcomes
 AGREED, DISAGREED, FAILED = 0, 1, 2

@@ -14,27 +14,37 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 import numpy as np
 
+from mpicoll.algorithms.schedule import LANES
 from mpicoll.failure import process
 from mpicoll.failure.location import locate
 from mpicoll.failure.notices import Answer, Exit, Mailbox, Question
 from mpicoll.transport.mpi import MPI
 
 if TYPE_CHECKING:
+    from mpicoll.tracing.trace import Trace
     from mpicoll.transport.group import Group
 
 NOTICE_TAG = 0
 PAYLOAD_TAGS = range(1, 1024)
-TAGS_PER_GROUP = 8
+TAGS_PER_GROUP = LANES + 1  # and one for the agreement
 
 _SECONDS_BEFORE_EXIT_NOTICE = 0.2
 _SECONDS_OF_ABSENCE = 0.02
 _PROBES_AFTER_ABSENCE = 64
 _fabrics: list[Fabric] = []
 _tag_blocks = itertools.count()
+
+
+def _kernel() -> int:
+    """Equal on the ranks that one running Linux kernel schedules."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return UUID(boot.read_text().strip()).int >> 65 if os.access(boot, os.R_OK) else secrets.randbits(62)
 
 
 class Fabric:
@@ -49,6 +59,7 @@ class Fabric:
         self.groups: dict[int, Group] = {}
         self.mailboxes: dict[int, Mailbox] = defaultdict(Mailbox)
         self.exits: dict[int, Exit] = {}
+        self.traces: list[Trace] = []
         self.unfinished: list[MPI.Request] = []  # each keeps its buffer alive
         self._departed: deque[tuple[int, int]] = deque(maxlen=1024)  # rounds of the latest groups to be dropped
         self._retirement: Iterator[None] | None = None
@@ -59,10 +70,13 @@ class Fabric:
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
         neighbours, their_cores = zip(*node.allgather((self.rank, cores)), strict=True)
         node.Free()
-        facts = np.empty((self.size, 3), np.int64)
-        self.comm.Allgather(np.array([neighbours[0], self.new_tags(), secrets.randbits(62)], np.int64), facts)
-        self.node_of, self.first_tags, (self.first_context, *_) = facts.T.tolist()
-        self.crowded = len(neighbours) > len(set().union(*their_cores))
+        own, facts = [neighbours[0], self.new_tags(), secrets.randbits(62), _kernel()], np.empty((self.size, 4), "i8")
+        self.comm.Allgather(np.array(own, np.int64), facts)
+        self.node_of, self.first_tags, (self.first_context, *_), kernels = facts.T.tolist()
+        # Containers are nodes to MPI, and may still share one machine's cores.
+        self.crowded = len(neighbours) > len(set().union(*their_cores)) or kernels.count(own[-1]) > (
+            os.cpu_count() or 1
+        )
 
     def new_tags(self) -> int:
         """The first of a run of tags on which this rank receives nothing else. Each receiver picks its own."""
@@ -83,6 +97,12 @@ class Fabric:
         if self.groups.pop(group.context, None):
             self._departed.append((group.context, group.rounds))
             self.mailboxes.pop(group.context, None)
+
+    def set_traces(self, traces: list[Trace]) -> None:
+        """Only calls that go through Python are recorded, so each trace holds every group's replays."""
+        for group in list(self.groups.values()):
+            group.hold_replays(len(traces) - len(self.traces))
+        self.traces = traces
 
     def post(self, peer: int, notice: Any) -> MPI.Request:
         request = self.comm.isend(notice, peer, NOTICE_TAG)

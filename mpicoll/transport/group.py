@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from mpicoll import native
-from mpicoll.algorithms.choice import builder_for, choose
+from mpicoll.algorithms.auto import ordered_schedule_for, schedule_for
+from mpicoll.algorithms.machine import Machine
 from mpicoll.algorithms.schedule import Schedule
+from mpicoll.algorithms.topology import Topology
 from mpicoll.errors import ArgumentValueError, Error, RankError
 from mpicoll.failure import guard, process
 from mpicoll.failure.location import locate
@@ -20,14 +23,17 @@ from mpicoll.failure.waiting import GroupWait, Wait, seconds_to_report
 from mpicoll.launching.segments import unlink_mpich_segments
 from mpicoll.native.layout import AGREED, DISAGREED, FAILED
 from mpicoll.payloads.devices import GPU
+from mpicoll.transport.agreement import Agreement
 from mpicoll.transport.executor import ScheduledJob
 from mpicoll.transport.fabric import Fabric
+from mpicoll.transport.meter import Meter
 from mpicoll.transport.mpi import MPI
 from mpicoll.transport.node import HELD, IDLES, OUTCOME, ROUNDS, Node
 from mpicoll.transport.node_jobs import NodeJob, node_job
 from mpicoll.transport.post import Post
+from mpicoll.transport.riding import riding_job
 from mpicoll.transport.task import Job, Task
-from mpicoll.transport.wire import RidingJob, Wire, wait_until
+from mpicoll.transport.wire import Wire, wait_until
 
 _FRAME_BYTES = 512
 _EXCHANGE_DIGEST = -1
@@ -39,18 +45,18 @@ class Group:
         self.fabric, self.lineage, self.context = fabric, lineage, lineage[-1]
         self.members, self.tags = members, tags
         self.rank, self.size = members.index(fabric.rank), len(members)
-        by_node: dict[int, list[int]] = {}
-        for rank, peer in enumerate(members):
-            by_node.setdefault(fabric.node_of[peer], []).append(rank)
-        self.nodes, self.neighbours = list(by_node.values()), by_node[fabric.node_of[fabric.rank]]
+        self.topology = Topology(fabric.node_of[peer] for peer in members)
+        self.neighbours = self.topology.nodes[self.topology.node_of[self.rank]]
+        self.machine, self.meter = Machine(), Meter()
         self.timeout: float | None = None
         self.report_after = seconds_to_report()
         self.mailbox = fabric.mailboxes[self.context]
         self.resets = self.guards = 0
         self.uncounted_rounds = self._wire_rounds = 0
-        self.node: Node | None = None
+        self.local: Node | None = None  # the engine of this rank's node
+        self.node: Node | None = None  # the same, if all ranks are on that node
         self.engine = "messages"
-        self.wire, self.post = Wire(self), Post(self)
+        self.wire, self.post, self.agreement = Wire(self), Post(self), Agreement(self)
         self.gpu: Any = None  # a GpuWire, from the first call on GPU arrays
         self.gpu_transport: str | None = None
         self._shut: str | None = None
@@ -61,27 +67,42 @@ class Group:
     def start_node_engine(self) -> None:
         """Collective. Either all ranks get it or none does."""
         wanted = os.environ.get("MPICOLL_ENGINE") or "auto"
-        if len(self.neighbours) < self.size:
-            obstacle: str | None = "the ranks are on several nodes"
-        else:
-            obstacle = native.why_unavailable() if wanted == "auto" else f"MPICOLL_ENGINE is {wanted}"
-        obstacles = self.exchange(obstacle)
+        obstacles = self.exchange(native.why_unavailable() if wanted == "auto" else f"MPICOLL_ENGINE is {wanted}")
         if wanted not in ("auto", "messages"):
             raise ArgumentValueError(f"MPICOLL_ENGINE must be auto or messages, not {wanted!r}")
-        try:
-            if not any(obstacles):
-                self.node = Node(self.rank, self.size, self.exchange, self._idle_on_node, self.fabric.crowded)
-                self._meeting = NodeJob.meeting(self.node)
-                self._exchanges.clear()
-        except OSError as error:
-            obstacles = [str(error)]
-        self.engine = "shared memory" if self.node else f"messages, because {next(filter(None, obstacles))}"
+        obstacle = next(filter(None, obstacles), None) or self._start_on_every_node()
+        spanning = "shared memory in each node, and messages between nodes"
+        self.engine = f"messages, because {obstacle}" if obstacle else "shared memory" if self.node else spanning
         self.uncounted_rounds = self.rounds
+
+    def _start_on_every_node(self) -> str | None:
+        """Returns the obstacle, if a node has one."""
+
+        def exchange(value: Any) -> list[Any]:
+            return list(map(self.exchange(value).__getitem__, self.neighbours))
+
+        size, local, obstacle = len(self.neighbours), None, None
+        try:
+            local = Node(self.neighbours.index(self.rank), size, exchange, self._idle_on_node, self.fabric.crowded)
+        except OSError as error:
+            obstacle = str(error)
+        if size < self.size:
+            obstacle = next(filter(None, self.exchange(obstacle)), None)
+        if obstacle or not local:
+            return obstacle
+        self.local, self.meter = local, local.meter
+        if size == self.size:
+            self.node, self._meeting = local, NodeJob.meeting(local)
+        else:
+            self.agreement = Agreement(self)
+        self._exchanges.clear()
+        self.hold_replays(len(self.fabric.traces))
+        return None
 
     @property
     def rounds(self) -> int:
         """Agreements begun. Ranks that are in step have the same number."""
-        return self._wire_rounds + (self.node.words[ROUNDS] if self.node else 0)
+        return self._wire_rounds + (self.local.words[ROUNDS] if self.local else 0)
 
     @property
     def calls(self) -> int:
@@ -97,23 +118,20 @@ class Group:
 
             return gpu_job(self, task, digest)
         if task.algorithm == "auto" and not task.ordered:
-            if self.node and (job := node_job(self.node, task, digest)):
+            job = node_job(self.node, task, digest) if self.node else riding_job(self, task, digest)
+            if job:
                 return job
-            if not self.node and RidingJob.fits(task, self.size):
-                return RidingJob(self, task, digest)
         return ScheduledJob(self, task, self.schedule(task), digest)
 
     def schedule(self, task: Task) -> Schedule:
-        algorithm = choose(task.collective, self.size, task.ordered) if task.algorithm == "auto" else task.algorithm
-        return builder_for(task.collective, algorithm, task.ordered)(self.rank, self.size, task.root)
+        if task.ordered:
+            return ordered_schedule_for(task.collective, task.algorithm, self.rank, self.size, task.root)
+        shared = self.local is not None and task.device != GPU and task.is_compiled
+        return schedule_for(task.volume, task.algorithm, self.topology, self.machine, self.rank, task.root, shared)
 
     def agree(self, digest: int) -> None:
         """Return once all ranks have given the same digest, or raise `Disagreed`. 0 agrees with nothing."""
-        if self.node:
-            self._meeting.record["digest"] = digest
-            self._meeting.run(None, None)
-        else:
-            self.wire.agree(digest)
+        (self._meeting if self.node else self.agreement).agree(digest)
 
     def exchange_bytes(self, data: bytes, frame: int = _FRAME_BYTES) -> list[bytes]:
         """Every rank's bytes. For use only where all ranks are known to be at the same point."""
@@ -122,7 +140,8 @@ class Group:
         framed = (len(data).to_bytes(8, "little") + data)[:frame].ljust(frame)
         output = np.empty((self.size, frame), np.uint8)
         self.uncounted_rounds += 1
-        self._exchanges[frame].run(np.frombuffer(framed, np.uint8), output)
+        with self.meter.without_traffic():
+            self._exchanges[frame].run(np.frombuffer(framed, np.uint8), output)
         frames = output.tobytes()
         ends = [8 + int.from_bytes(frames[start : start + 8], "little") for start in range(0, len(frames), frame)]
         if max(ends) > frame:
@@ -139,12 +158,23 @@ class Group:
             self.fabric.poll()
             return not needs()
 
-        wait_until(done, lambda: GroupWait(self, needs, sending), self.fabric.crowded)
+        self.wait(done, needs, sending)
+
+    def wait(
+        self, done: Callable[[], object], needs: Callable[[], Sequence[int]] | None = None, sending: bool = False
+    ) -> None:
+        if done():
+            return
+        started = time.perf_counter()
+        try:
+            wait_until(done, lambda: GroupWait(self, needs, sending), self.fabric.crowded)
+        finally:
+            self.meter.waiting += time.perf_counter() - started
 
     def _idle_on_node(self) -> None:
-        assert self.node is not None
+        assert self.local is not None
         try:
-            if self.node.words[IDLES] == 0:
+            if self.local.words[IDLES] == 0:
                 self._node_wait = GroupWait(self)
             self._node_wait.idle()
         except BaseException as error:
@@ -153,14 +183,14 @@ class Group:
 
     def take_disagreement(self) -> bool:
         """Whether a replayed call has just disagreed, which leaves the ranks in the middle of that call."""
-        if self.node is None or self.node.words[OUTCOME] != DISAGREED:
+        if self.local is None or self.local.words[OUTCOME] != DISAGREED:
             return False
-        self.node.words[OUTCOME] = AGREED
+        self.local.words[OUTCOME] = AGREED
         return True
 
     def hold_replays(self, change: int) -> None:
-        if self.node:
-            self.node.words[HELD] += change
+        if self.local:
+            self.local.words[HELD] += change
 
     @property
     def closed(self) -> bool:
@@ -175,6 +205,11 @@ class Group:
         if self.mailbox.broken:
             raise copy.copy(self.mailbox.broken)
 
+    def verify(self) -> None:
+        """A rank that has timed out has left its messages behind, and they must not pass for agreement."""
+        self.fabric.poll()
+        self.check_unbroken()
+
     def check(self) -> None:
         """Raise what another rank has reported."""
         guard.raise_if_guard_failed(self)
@@ -183,7 +218,7 @@ class Group:
     def check_in_step(self) -> None:
         self.check()
         # A signal's exception can end a compiled wait before `_idle_on_node` has begun to watch for it.
-        if self._out_of_step or (self.node and self.node.words[OUTCOME] == FAILED):
+        if self._out_of_step or (self.local and self.local.words[OUTCOME] == FAILED):
             self.break_off(RankError(f"rank {self.rank} left an earlier call before it was complete", self.rank))
             self.check_unbroken()
 
@@ -191,8 +226,9 @@ class Group:
         """This rank is leaving a call that the others may still be in."""
         self._out_of_step = True
         self.wire.abandon()
-        if self.node:
-            self.node.words[OUTCOME] = FAILED
+        self.agreement.renew()
+        if self.local:
+            self.local.words[OUTCOME] = FAILED
         if not guard.will_be_reset(self):
             cause = "".join(traceback.format_exception_only(error)).strip()
             told = RankError(f"rank {self.rank} left {locate()} before it was complete: {cause}", self.rank)
@@ -219,9 +255,10 @@ class Group:
         self.guards = self.uncounted_rounds = self._wire_rounds = 0
         self._out_of_step = False
         self.post.discard(failed)
+        self.agreement.renew()
         self.close_gpu()
-        if self.node:
-            self.node.reset(self.resets)
+        if self.local:
+            self.local.reset(self.resets)
 
     def close_gpu(self) -> None:
         """For when no rank is in a call, and all will do this."""
@@ -237,9 +274,11 @@ class Group:
         """Let go of everything. This waits for no rank and makes no MPI call, so garbage collection may do it."""
         self.shut("it has been closed")
         self.fabric.drop(self)
-        self._wire_rounds, self.node, self.gpu = self.rounds, None, None
+        self._wire_rounds, self.local, self.node, self.gpu = self.rounds, None, None, None
+        if "agreement" in vars(self):
+            self.agreement.abandon()
         self._exchanges.clear()
-        for name in ("wire", "post", "_meeting", "_node_wait"):
+        for name in ("wire", "post", "agreement", "_meeting", "_node_wait"):
             vars(self).pop(name, None)
 
 

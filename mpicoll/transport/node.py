@@ -7,6 +7,7 @@ import numpy as np
 
 from mpicoll import native
 from mpicoll.native import layout
+from mpicoll.transport.meter import Meter
 from mpicoll.transport.segment import Segment, share
 
 SCRATCH_BYTES = 4096
@@ -15,8 +16,8 @@ _SPINS = 1000
 _STEPS_PER_RESET = 1 << 44
 
 # Indexes into `Node.words`, which is much quicker to reach from Python than a NumPy record.
-ROUNDS, BUSY, HELD, OUTCOME, IDLES = map(
-    (layout.NODE.names or ()).index, ("rounds", "busy", "held", "outcome", "idles")
+ROUNDS, BUSY, HELD, OUTCOME, IDLES, TIMED, WAITED = map(
+    (layout.NODE.names or ()).index, ("rounds", "busy", "held", "outcome", "idles", "timed", "waited")
 )
 
 
@@ -39,7 +40,7 @@ class Node:
         )
         self.buffers = self._segment.address + _SKEW
         self.flags = self.buffers + 2 * size * self.buffer_bytes
-        self._idle = idle
+        self._idle, self.meter = idle, Meter()
         self._addresses = np.zeros(2 * size + 8, np.int64)
         self._scratch = np.empty(SCRATCH_BYTES + 64, np.uint8)
         self.scratch = -(-native.address_of(self._scratch) // 64) * 64

@@ -1,15 +1,16 @@
 """Prepares a task for the compiled node driver. All ranks choose alike, from the task alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpicoll import native
 from mpicoll.algorithms.schedule import split_evenly
 from mpicoll.native import layout
-from mpicoll.reduction.kernels import Combiner
+from mpicoll.reduction.kernels import Combiner, Kernel
 from mpicoll.reduction.types import Form
 from mpicoll.transport.node import SCRATCH_BYTES, Node, new_record
 from mpicoll.transport.task import Disagreed, Task
@@ -28,7 +29,9 @@ Fields = dict[str, Any]
 
 class NodeJob:
     def __init__(self, node: Node, table: Sequence[Any] = (), **fields: int) -> None:
-        self._run, self._table = node.run, np.array(table, np.int64)
+        self._run, self._meter, self._table = node.run, node.meter, np.array(table, np.int64)
+        self.traffic: Callable[[], tuple[str, Mapping[int, int]]] | None = None  # what a trace records of a run
+        self.kept: object = None  # whatever else the record points at
         self.record = new_record(layout.JOB, table=native.address_of(self._table), entries=len(table), **fields)
 
     @classmethod
@@ -39,6 +42,13 @@ class NodeJob:
     def run(self, source: np.ndarray | None, output: np.ndarray | None) -> None:
         if self._run(self.record, source, output):
             raise Disagreed
+        if self._meter.on and self.traffic:
+            self._meter.add(*self.traffic())
+
+    def agree(self, digest: int) -> None:
+        """For a job that moves no data."""
+        self.record["digest"] = digest
+        self.run(None, None)
 
     def allocate_with(self, allocate: Callable[[], np.ndarray]) -> None:
         self._allocate = allocate
@@ -73,7 +83,49 @@ def node_job(node: Node, task: Task, digest: int) -> NodeJob | None:
         fields |= _reduce_whole(node, task, task.combiner)
     if widest <= layout.INLINE_BYTES and fields["method"] in (layout.WHOLE, layout.MOVE):
         fields |= {"buffers": node.flags + layout.FLAG.itemsize, "buffer_bytes": layout.FLAG_BYTES}
-    return NodeJob(node, **fields)
+    job = NodeJob(node, **fields)
+    job.traffic = cache(partial(_traffic, task, node.rank, node.size, fields["method"] == layout.WHOLE))
+    return job
+
+
+class _Unfinished(NamedTuple):
+    """A combiner whose results are partial ones."""
+
+    whole: Combiner
+
+    def itemsize(self, form: Form) -> int:
+        return self.whole.itemsize(Form.PARTIAL if form is Form.FINAL else form)
+
+    def kernel(self, sources: tuple[Form, ...], targets: tuple[Form, ...]) -> Kernel:
+        return self.whole.kernel(sources, (Form.PARTIAL,) * len(targets))
+
+    def address(self, sources: tuple[Form, ...], targets: tuple[Form, ...]) -> int | None:
+        return self.whole.address(sources, (Form.PARTIAL,) * len(targets))
+
+
+def stage_job(node: Node, task: Task, digest: int) -> NodeJob:
+    """This node's part in a call that spans nodes. The task's kernels must be compiled ones."""
+    job = node_job(node, task._replace(combiner=task.combiner and _Unfinished(task.combiner)), digest)
+    assert job is not None
+    job.record["stage"], job.traffic = 1, None
+    return job
+
+
+def _traffic(task: Task, rank: int, size: int, whole: bool) -> tuple[str, dict[int, int]]:
+    """The bytes that each other rank gets from this one."""
+
+    def sent_to(peer: int) -> int:
+        if task.combiner is None:
+            return sum(
+                task.lengths[b] for b in task.wants(peer, size) if task.pattern.origin(b, size, task.root) == rank
+            )
+        if whole or task.collective.endswith("scan"):
+            return task.widest * task.itemsize(Form.RAW) * (_inputs(task, peer, size) > rank)
+        result = (bounds[rank + 1] - bounds[rank]) * (task.pattern.free_cut and bool(task.wants(peer, size)))
+        return (bounds[peer + 1] - bounds[peer]) * task.itemsize(Form.RAW) + result * task.itemsize(Form.FINAL)
+
+    bounds = _slice_bounds(task, size) if task.combiner else []
+    return "shared memory", {peer: sent_to(peer) for peer in range(size) if peer != rank}
 
 
 def _pieces(length: int, piece: int) -> int:

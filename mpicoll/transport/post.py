@@ -33,6 +33,8 @@ class Post:
     def start_send(self, dest: int, tag: int, description: Any, payload: np.ndarray) -> list[MPI.Request]:
         group, peer = self._group, self._group.members[dest]
         letter = Letter(group.context, tag, guards_over(group), description, len(payload))
+        if group.meter.on:
+            group.meter.add("direct", {dest: len(payload)})
         if len(payload) <= _ENCLOSED_BYTES:
             letter.enclosed = payload.tobytes()
             return [self._fabric.post(peer, letter)]
@@ -53,6 +55,8 @@ class Post:
         return self._group.mailbox.letters[key][0]
 
     def fetch(self, source: int, letter: Letter, output: np.ndarray) -> None:
+        if self._group.meter.on:
+            self._group.meter.add("direct", {})
         if letter.payload_tag is None:
             output.data[:] = letter.enclosed
             return

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from mpicoll.algorithms.choice import Algorithm
-from mpicoll.algorithms.schedule import PATTERNS, Pattern
+from mpicoll.algorithms.schedule import PATTERNS, Pattern, Volume
 from mpicoll.payloads.devices import CPU
 from mpicoll.reduction.kernels import Combiner
 from mpicoll.reduction.types import Form
@@ -22,7 +22,8 @@ class Job(Protocol):
     def run(self, source: np.ndarray | None, output: np.ndarray | None) -> None:
         """Agree on the digest, or raise `Disagreed`, then move the data between C-contiguous arrays.
 
-        They must not overlap, except that they may be the very same memory if the task's pattern has a free cut.
+        They must not overlap, except that they may be the very same memory if the task's pattern has a free cut,
+        and that a node job's source may lie just where it belongs in the output.
         """
 
 
@@ -56,6 +57,15 @@ class Task(NamedTuple):
     @property
     def pattern(self) -> Pattern:
         return PATTERNS[self.collective]
+
+    @property
+    def volume(self) -> Volume:
+        elements = sum(self.lengths) if self.collective in ("gather", "allgather") else self.widest
+        return Volume(self.collective, elements, self.longest, tuple(map(self.itemsize, Form)))
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.combiner is None or bool(self.combiner.address((Form.RAW, Form.PARTIAL), (Form.FINAL,)))
 
     def itemsize(self, form: Form) -> int:
         return self.combiner.itemsize(form) if self.combiner else 1

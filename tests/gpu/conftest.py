@@ -27,10 +27,10 @@ def transport(request, comm, cupy, own_gpu, monkeypatch):
 @pytest.fixture
 def small_waves(cupy, monkeypatch):
     """Makes small arrays take many waves and overflow their slots, as large ones do."""
+    from mpicoll.algorithms import schedule
     from mpicoll.gpu import choice, ipc, staging
-    from mpicoll.transport import waves
 
-    monkeypatch.setattr(waves, "SEGMENT_BYTES", 256)
+    monkeypatch.setattr(schedule, "SEGMENT_BYTES", 256)
     monkeypatch.setattr(choice, "_TEST_BYTES", (12, 2001))
     monkeypatch.setattr(staging, "_LONGEST_SLOT", 1000)
     monkeypatch.setattr(ipc, "_LONGEST_SLOT", 1000)

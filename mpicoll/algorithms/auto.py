@@ -1,0 +1,100 @@
+"""What `auto` runs: the cheapest way on the machine model. All ranks choose alike, since no timing comes into it."""
+
+from contextlib import suppress
+from enum import Enum
+from itertools import product
+
+from mpicoll.algorithms.choice import ALGORITHMS, Algorithm, Hierarchical, builder_for, names_for
+from mpicoll.algorithms.hierarchy import compose, stages_of
+from mpicoll.algorithms.machine import Machine
+from mpicoll.algorithms.pricing import price, sends_partials
+from mpicoll.algorithms.schedule import PATTERNS, Schedule, Volume
+from mpicoll.algorithms.topology import Topology
+from mpicoll.errors import ArgumentValueError
+
+RIDING_BYTES = 16 << 10  # the most that a message of the agreement carries
+MOST_LISTED_INPUTS = 64  # that one kernel reads
+
+
+class Ride(Enum):
+    """How a small call's data travels on the agreement."""
+
+    COMBINED = "reduced on the way"
+    LISTED = "every rank's input side by side"
+
+
+def ride_for(volume: Volume, topology: Topology) -> tuple[Ride, int] | None:
+    """How the data can ride, if it can, and the bytes that all end up with."""
+    collective, size = volume.collective, topology.size
+    reduces = PATTERNS[collective].inputs is not None
+    if reduces and not collective.endswith("scan") and len(topology.nodes) > 1 and not _stays_narrow(volume, topology):
+        ride, carried = Ride.COMBINED, volume.elements * max(volume.itemsizes)
+    elif reduces and size > MOST_LISTED_INPUTS:
+        return None
+    else:
+        copies = size if reduces or collective == "alltoall" else 1
+        ride, carried = Ride.LISTED, copies * volume.elements * volume.itemsizes[0]
+    is_long_to_list = collective == "alltoall" and size * size > RIDING_BYTES
+    return (ride, carried) if carried <= RIDING_BYTES and not is_long_to_list else None
+
+
+def _stays_narrow(volume: Volume, topology: Topology) -> bool:
+    return volume.widens and topology.most == 1
+
+
+def choose(volume: Volume, wanted: Algorithm, topology: Topology, machine: Machine, shared: bool = False) -> Algorithm:
+    """`wanted`, with each `auto` in it settled. `shared` says that the node engine is at hand."""
+    if wanted == "auto" and (topology.most == 1 or len(topology.nodes) == 1):
+        candidates: list[Algorithm] = [*_flat(volume, topology, machine)]
+    elif wanted == "auto":
+        candidates = _hierarchies(volume, Hierarchical(), topology, machine)
+        # Every block of an alltoall crosses the network once anyway, so going by rails only saves messages.
+        candidates += names_for("alltoall") if volume.collective == "alltoall" else []
+    elif isinstance(wanted, Hierarchical):
+        candidates = _hierarchies(volume, wanted, topology, machine)
+    else:
+        return wanted
+    return min(candidates, key=lambda candidate: price(volume, candidate, topology, machine, shared))
+
+
+def _flat(volume: Volume, topology: Topology, machine: Machine) -> list[str]:
+    names = names_for(volume.collective)
+    if not _stays_narrow(volume, topology):
+        return names
+    return [name for name in names if not sends_partials(volume, name, topology.size, machine)] or names
+
+
+def _hierarchies(volume: Volume, wanted: Hierarchical, topology: Topology, machine: Machine) -> list[Algorithm]:
+    nodes = list(ALGORITHMS) if wanted.node == "auto" else [wanted.node]
+    networks = _flat(volume, topology, machine) if wanted.network == "auto" else [wanted.network]
+    candidates, usable = [Hierarchical(*levels) for levels in product(nodes, networks)], []
+    for candidate in candidates:
+        with suppress(ArgumentValueError):
+            stages_of(volume.collective, candidate)
+            usable.append(candidate)
+    if not usable:  # say so of a level that the user named
+        builder_for(volume.collective, candidates[0].network)
+        stages_of(volume.collective, candidates[0])
+    return [*usable]
+
+
+def schedule_for(
+    volume: Volume, wanted: Algorithm, topology: Topology, machine: Machine, rank: int, root: int, shared: bool
+) -> Schedule:
+    shared = shared and (wanted == "auto" or (isinstance(wanted, Hierarchical) and wanted.node == "auto"))
+    chosen = choose(volume, wanted, topology, machine, shared)
+    if isinstance(chosen, Hierarchical):
+        schedule = compose(volume.collective, chosen, topology, rank, root, shared)
+    else:
+        schedule = builder_for(volume.collective, chosen)(rank, topology.size, root)
+    return schedule._replace(name=str(chosen))
+
+
+def ordered_schedule_for(collective: str, wanted: Algorithm, rank: int, size: int, root: int) -> Schedule:
+    """For an op that needs whole arrays in rank order. With no waves to overlap, the fewest steps win."""
+    if isinstance(wanted, Hierarchical):
+        usable = ", ".join(["auto", *names_for(collective, ordered=True)])
+        raise ArgumentValueError(f"{wanted} cannot keep the rank order that a function op needs: use {usable}")
+    if wanted == "auto":
+        wanted = "doubling" if collective.endswith("scan") else "tree"
+    return builder_for(collective, wanted, ordered=True)(rank, size, root)._replace(name=str(wanted))

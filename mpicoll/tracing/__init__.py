@@ -1,0 +1,1 @@
+"""`comm.trace()`: what each call did, as events, a timeline and a summary."""
