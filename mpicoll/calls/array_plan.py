@@ -54,7 +54,8 @@ class ArrayPlan:
         """The job, if running it straight on arguments like these is all that this plan would do."""
         if not isinstance(self.job, NodeJob) or self.axis or (out is not None and not _is_ready(out, self.dtype)):
             return None
-        if x is not None and not (_is_ready(x, self.source_dtype) and self._may_share(x, out)):
+        # Replay packs a strided input itself.
+        if x is not None and (x.dtype != self.source_dtype or (x.flags.c_contiguous and not self._may_share(x, out))):
             return None
         if self.shape is not None:
             self.job.allocate_with(partial(np.empty, self.shape, self.dtype))

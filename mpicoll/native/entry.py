@@ -71,15 +71,15 @@ def _share(value: int) -> int:
     return value
 
 
-@_builtin
-def replay(state: int, arguments: int, count: int) -> int:
-    """`replay(x, out, *options)`: the call's result, or `NotImplemented` if it must go through Python."""
-    node = node_at(array_at(state).data)
-    found = 0 if node.busy or node.held or node.outcome else _find(node, _signature(node, arguments, count))
-    if found == 0:
-        return _share(node.missed)
-    job, result = job_at(found), raw.load(arguments + 8)
-    source, output = _data(node, raw.load(arguments)), _data(node, result)
+@compiled
+def _out_of_memory(node: Any) -> int:
+    raw.clear_exception()  # Python will run out again, and tell the other ranks
+    return _share(node.missed)
+
+
+@compiled
+def _replay_job(node: Any, job: Any, x: int, result: int) -> int:
+    source, output = _data(node, x), _data(node, result)
     if source != output and source < output + job.output_bytes and output < source + job.source_bytes:
         return _share(node.missed)
     node.busy = 1
@@ -89,10 +89,9 @@ def replay(state: int, arguments: int, count: int) -> int:
         _share(result)
     else:
         result = raw.call_object(job.allocate)
-        if result == 0:  # Python will run out of memory again, and tell the other ranks
-            raw.clear_exception()
+        if result == 0:
             node.busy = 0
-            return _share(node.missed)
+            return _out_of_memory(node)
         output = array_at(result).data
     outcome = _run(node, job, source, output)
     node.busy = 0
@@ -101,6 +100,25 @@ def replay(state: int, arguments: int, count: int) -> int:
     raw.decrease_references(result)
     node.outcome = outcome
     return _share(node.missed) if outcome == DISAGREED else 0
+
+
+@_builtin
+def replay(state: int, arguments: int, count: int) -> int:
+    """`replay(x, out, *options)`: the call's result, or `NotImplemented` if it must go through Python."""
+    node = node_at(array_at(state).data)
+    found = 0 if node.busy or node.held or node.outcome else _find(node, _signature(node, arguments, count))
+    if found == 0:
+        return _share(node.missed)
+    x, out = raw.load(arguments), raw.load(arguments + 8)
+    if x == node.none or array_at(x).flags & raw.C_CONTIGUOUS:
+        return _replay_job(node, job_at(found), x, out)
+    packed = raw.call_with(node.pack, x)
+    if packed == 0:
+        return _out_of_memory(node)
+    # NumPy may have let another thread in while it copied.
+    result = _share(node.missed) if node.busy or node.held else _replay_job(node, job_at(found), packed, out)
+    raw.decrease_references(packed)
+    return result
 
 
 @_builtin

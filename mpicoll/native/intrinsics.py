@@ -120,6 +120,7 @@ call_listed = _of_words(1, types.int64, _call_listed)
 nanoseconds = _of_words(0, types.int64, _nanoseconds)
 
 call_object = foreign("PyObject_CallNoArgs", 1)
+call_with = foreign("PyObject_CallOneArg", 2)
 new_integer = foreign("PyLong_FromLongLong", 1)
 increase_references = foreign("Py_IncRef", 1, returns=False)
 decrease_references = foreign("Py_DecRef", 1, returns=False)

@@ -34,6 +34,7 @@ NODE = _record(
     "outcome",  # of a replayed call that did not agree, until Python has dealt with it
     "replays",  # address of the table of REPLAY
     "ndarray",  # Python objects
+    "pack",
     "segment",
     "none",
     "missed",

@@ -58,6 +58,7 @@ class Node:
             idle=id(idle),
             replays=native.address_of(self._replays),
             ndarray=id(np.ndarray),
+            pack=id(np.ascontiguousarray),
             segment=id(Segment),
             none=id(None),
             missed=id(NotImplemented),
