@@ -3,12 +3,13 @@ PYTHON ?= python3
 MPI ?= mpich
 RANKS ?= 4
 PYTEST_ARGS ?=
+BENCH_ARGS ?=
 
 VENV := $(if $(filter mpich,$(MPI)),.venv,.venv-$(MPI))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-slow lint clean
+.PHONY: demo test test-slow bench lint clean
 
 demo: $(VENV)/.runs
 	$(BIN)/mpicoll run -n $(RANKS) examples/data_parallel.py
@@ -18,6 +19,11 @@ test: $(VENV)/.tests
 
 test-slow: $(VENV)/.tests
 	$(BIN)/pytest -m slow --ranks-timeout=900 $(PYTEST_ARGS)
+
+bench: $(VENV)/.tests
+	$(MAKE) MPI=openmpi .venv-openmpi/.runs
+	$(MAKE) MPI=impi_rt .venv-impi_rt/.runs
+	$(BIN)/python benchmarks/compare.py $(foreach venv,.venv-impi_rt .venv-openmpi $(VENV),--python $(venv)/bin/python) $(BENCH_ARGS)
 
 lint: $(VENV)/.lints
 	$(BIN)/ruff check .
