@@ -4,18 +4,19 @@ Hypothesis is deterministic given its seed and each example's outcome, so the ra
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import pytest
 from hypothesis import HealthCheck, Phase, reject, settings
 from hypothesis.errors import UnsatisfiedAssumption
-from hypothesis.internal.conjecture import providers
 
 from mpicoll.errors import name_ranks
 from mpicoll.testing.rank import FailedElsewhere, Interrupted, Rank
 
 _EXAMPLE = "example"
+_PROFILE = "mpicoll"
 
 
 class CannotShrink(BaseException):
@@ -23,29 +24,36 @@ class CannotShrink(BaseException):
 
 
 def keep_in_step(item: Any, rank: Rank) -> None:
-    test = getattr(item.obj, "__func__", item.obj)
-    if hasattr(test, "_mpicoll_in_step"):
-        return
-    test._mpicoll_in_step = True
-    chosen = test._hypothesis_internal_use_settings
-    # Nothing that differs between ranks may steer the search: not a clock, a stored example or a traced line.
-    test._hypothesis_internal_use_settings = settings(
+    # This also reaches a @given function defined inside a test, which gets the same examples but fails alone.
+    settings.register_profile(_PROFILE, _repeatable(settings()))
+    settings.load_profile(_PROFILE)
+    # Hypothesis harvests literals from whichever modules a rank happens to have imported.
+    providers: Any = sys.modules.get("hypothesis.internal.conjecture.providers")
+    if hasattr(providers, "_get_local_constants"):
+        providers._get_local_constants = lambda: providers._local_constants
+    if isinstance(getattr(getattr(item, "cls", None), "settings", None), settings):  # a state machine
+        item.cls.settings = _repeatable(item.cls.settings)
+    function = getattr(item, "obj", None)
+    test: Any = getattr(function, "__func__", function)
+    if hasattr(test, "_hypothesis_internal_use_settings") and hasattr(test, "hypothesis"):
+        test._hypothesis_internal_use_settings = _repeatable(test._hypothesis_internal_use_settings)
+        if not hasattr(test, "_mpicoll_in_step"):
+            test._mpicoll_in_step = True
+            test.hypothesis.inner_test = _sharing_outcome(test.hypothesis.inner_test, rank)
+
+
+def _repeatable(chosen: settings) -> settings:
+    """Nothing that differs between ranks may steer the search: not a clock, a stored example or a traced line."""
+    suppressed = [*chosen.suppress_health_check, HealthCheck.too_slow, HealthCheck.function_scoped_fixture]
+    return settings(
         chosen,
         derandomize=True,
         database=None,
         deadline=None,
         report_multiple_bugs=False,
         phases=[phase for phase in chosen.phases if phase is not Phase.explain],
-        suppress_health_check=[
-            *chosen.suppress_health_check,
-            HealthCheck.too_slow,
-            HealthCheck.function_scoped_fixture,
-        ],
+        suppress_health_check=list(dict.fromkeys(suppressed)),
     )
-    # Nor the literals that hypothesis harvests from whichever modules a rank happens to have imported.
-    if hasattr(providers, "_get_local_constants"):
-        providers._get_local_constants = lambda: providers._local_constants
-    test.hypothesis.inner_test = _sharing_outcome(test.hypothesis.inner_test, rank)
 
 
 def _sharing_outcome(example: Callable[..., Any], rank: Rank) -> Callable[..., Any]:

@@ -68,7 +68,7 @@ class Rank:
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         # The test that was announced as the next one may not have come to this rank.
         item.session._setupstate.teardown_exact(item)
-        if hasattr(getattr(item, "obj", None), "hypothesis"):
+        if "hypothesis" in sys.modules:
             from mpicoll.testing.examples import keep_in_step
 
             keep_in_step(item, self)

@@ -79,9 +79,9 @@ def _merged(item: pytest.Item, record: Record) -> Iterator[pytest.TestReport]:
     sections = _sections(record)
     run_call = True
     for phase in _PHASES:
-        if phase == "call" and not run_call:
-            continue
         reports = [report for _, report in sorted(record.reports, key=lambda pair: pair[0]) if report.when == phase]
+        if phase == "call" and not (run_call and (reports or failed)):
+            continue
         merged = _representative(item, phase, reports, may_skip=not failed)
         merged.sections = sections if phase != "setup" or phase == failed_phase else []
         if phase == failed_phase:

@@ -83,9 +83,21 @@ def test_examples_agree(comm, values, data):
     assume(comm.rank == 0 or values[0] % 3)
     assert data.draw(st.integers(0, 0)) == 0
 
-@given(st.text(), st.floats(allow_nan=False))
-def test_examples_are_the_same(comm, text, number):
+@pytest.fixture
+def literals(comm):
+    if comm.rank:
+        open("literals.py", "w").write(repr([*range(1000, 9000, 77), *map(str, range(1000, 1099))]))
+        __import__("importlib").invalidate_caches()
+        import literals
+
+@given(st.text(), st.integers())
+def test_examples_are_the_same(comm, literals, text, number):
     assert comm.broadcast(repr((text, number))) == repr((text, number))
+
+def test_inner_examples_are_the_same(comm):
+    seen = []
+    given(st.integers())(lambda number: seen.append(number))()
+    assert comm.broadcast(repr(seen)) == repr(seen)
 
 @given(st.integers(0, 10**6))
 def test_example_shrinks(comm, n):
@@ -120,6 +132,7 @@ def test_everyday_pytest_features(suite, tmp_path, launched):
         "test_warning_filters": "failure",
         "test_examples_agree": "passed",
         "test_examples_are_the_same": "passed",
+        "test_inner_examples_are_the_same": "passed",
         "test_example_shrinks": "failure",
         "test_unittest": "failure",
     }, run.output
