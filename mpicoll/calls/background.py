@@ -19,6 +19,7 @@ from mpicoll.transport.group import Group
 from mpicoll.transport.mpi import MPI
 
 _SECONDS_BETWEEN_CHECKS = 0.05
+_PER_THREAD_STREAM = 2  # cudaStreamPerThread
 _busy: set["Background"] = set()
 _unread: dict["Future", BaseException] = {}  # oldest first; kept here, since exit must raise what is left
 
@@ -55,9 +56,12 @@ def _cuda_state() -> list[AbstractContextManager[Any]]:
     """The caller's current device and stream, which belong to its thread."""
     cupy = sys.modules.get("cupy")
     try:
-        return [cupy.cuda.Device(), cupy.cuda.get_current_stream()] if cupy else []
+        state = [cupy.cuda.Device(), cupy.cuda.get_current_stream()] if cupy else []
     except RuntimeError:  # CuPy is imported, but there is no GPU
         return []
+    if state and state[1].ptr == _PER_THREAD_STREAM:
+        raise Error("submit cannot hand CUDA's per-thread default stream to another thread: use a cupy.cuda.Stream")
+    return state
 
 
 class Background:

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from mpicoll.payloads.arrays import overlap
+from mpicoll.payloads.devices import namespace, to_host
 from mpicoll.reduction import exact
 from mpicoll.reduction.exact_kernels import ExactCombiner
 from mpicoll.transport.group import Group
@@ -26,7 +28,7 @@ class SettledJob:
         self._start = task.start_in_source(wants.start, group.rank, group.size) * task.combiner.parts if wants else 0
 
     def run(self, source: np.ndarray | None, output: np.ndarray | None) -> None:
-        if source is not None and np.may_share_memory(source, as_bytes(output)):
+        if source is not None and overlap(source, output) != "none":
             source = source.copy()
         self._job.run(source, output)
         values, results = as_bytes(source).view(self._reduction.source), as_bytes(output).view(self._reduction.result)
@@ -34,17 +36,17 @@ class SettledJob:
         step = max(1, _GATHERED_BYTES // (values.itemsize * self._group.size))
         for start in range(0, len(places), step):
             chosen = places[start : start + step]
-            gathered = self._allgather(values[chosen])[: self._inputs]
+            gathered = self._allgather(to_host(values[chosen]))[: self._inputs]
             own = (chosen >= self._start) & (chosen < self._start + len(results))
             if own.any():
-                again = results[chosen[own] - self._start]
+                again = to_host(results[chosen[own] - self._start])
                 exact.settle(gathered[:, own], self._reduction, (0,), again)
-                results[chosen[own] - self._start] = again
+                results[chosen[own] - self._start] = namespace(results).asarray(again)
 
     def _places_in_doubt(self, results: np.ndarray) -> np.ndarray:
         """In the source, on any rank."""
         doubtful = exact.unsettled(results)
-        places = np.empty(0, np.intp) if doubtful is None else np.flatnonzero(doubtful) + self._start
+        places = np.empty(0, np.intp) if doubtful is None else to_host(np.flatnonzero(doubtful)) + self._start
         if self._task.collective == "allreduce":  # all ranks have the same result
             return places
         try:

@@ -15,6 +15,7 @@ import numpy as np
 from mpicoll.algorithms.schedule import PATTERNS
 from mpicoll.calls.description import Call, Finished, Plan, Request
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
+from mpicoll.payloads.devices import namespace
 from mpicoll.reduction import weighted
 from mpicoll.reduction.types import Reduction, kind
 from mpicoll.transport.group import Group
@@ -83,11 +84,11 @@ class WeightedJob:
 
     def __init__(self, group: Group, task: Task, reduction: Reduction, job: Job) -> None:
         self._job, self._factors, self._dtype = job, factors_of(group), reduction.accumulator
-        self._scale, self._divide = weighted.scaler(reduction), weighted.divider(reduction)
+        self._scale, self._divide = weighted.scaler(reduction, task.device), weighted.divider(reduction, task.device)
         self._lengths = [task.length(blocks(group.rank, group.size)) for blocks in (task.holds, task.wants)]
 
     def run(self, source: np.ndarray | None, output: np.ndarray | None) -> None:
-        scaled, total = (np.empty(length, self._dtype) for length in self._lengths)
+        scaled, total = (namespace(source).empty(length, self._dtype) for length in self._lengths)
         if self._factors.weight:
             self._scale(as_bytes(source), self._factors.weight, as_bytes(scaled))
         else:

@@ -30,7 +30,7 @@ _LEAST_VALUES_PER_THREAD = 64  # which keeps the totals far smaller than the inp
 
 # Strides are in bytes. A loop's index is taken apart from the innermost dimension outward.
 _TEMPLATE = """
-struct State {{ {total} field[{fields}]; }};
+typedef Fields<{total}, {fields}> State;
 
 __device__ inline State start(const char* place) {{
     State state;

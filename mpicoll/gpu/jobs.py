@@ -14,6 +14,7 @@ from mpicoll.gpu.kernels import GpuCombiner, has_kernels
 from mpicoll.gpu.runtime import current_device
 from mpicoll.gpu.wire import GpuWire
 from mpicoll.payloads.devices import CPU, to_host
+from mpicoll.reduction.exact_kernels import ExactCombiner
 from mpicoll.reduction.kernels import TableCombiner
 from mpicoll.transport.executor import ScheduledJob
 from mpicoll.transport.task import Job, Task
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 def gpu_job(group: Group, task: Task, digest: int) -> Job:
     if isinstance(task.combiner, TableCombiner) and has_kernels(task.combiner.reduction):
         return GpuJob(group, task._replace(combiner=GpuCombiner(*task.combiner)), digest)
+    if isinstance(task.combiner, ExactCombiner):
+        return GpuJob(group, task._replace(combiner=GpuCombiner(*task.combiner, is_exact=True)), digest)
     if task.combiner is None or task.ordered:  # a function of the user's is given CuPy arrays
         return GpuJob(group, task, digest)
     return HostJob(group.job(task._replace(device=CPU), digest))

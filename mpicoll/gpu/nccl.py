@@ -15,7 +15,7 @@ from mpicoll.gpu import runtime
 from mpicoll.gpu.kernels import GpuCombiner
 from mpicoll.gpu.source import real_dtype
 from mpicoll.gpu.wire import ByPeer, GpuWire, Obstacle, Waiting
-from mpicoll.reduction.types import Form, Reduction, kind
+from mpicoll.reduction.types import Form, kind
 
 if TYPE_CHECKING:
     from mpicoll.transport.group import Group
@@ -31,8 +31,10 @@ OPS: dict[Any, str] = {np.add: "NCCL_SUM", np.multiply: "NCCL_PROD", np.minimum:
 _open: set[Any] = set()  # keeps garbage collection from destroying a communicator that a peer is still using
 
 
-def _is_ours_too(reduction: Reduction) -> bool:
-    op, source, accumulator, result = reduction
+def _gives_our_result(combiner: GpuCombiner) -> bool:
+    op, source, accumulator, result = combiner.reduction
+    if combiner.is_exact:
+        return False
     if (
         op.before
         or op.combine not in OPS
@@ -106,10 +108,13 @@ class NcclWire(GpuWire):
 
     def test_own_jobs(self) -> None:
         nccl, total = self._nccl, cupy.asarray(np.array([self.group.rank], np.int64))
-        self._comm.allReduce(
-            total.data.ptr, total.data.ptr, 1, nccl.NCCL_INT64, nccl.NCCL_SUM, runtime.current_stream()
-        )
-        self.drive({})
+
+        def add_up() -> Iterator[None]:
+            ends = total.data.ptr, total.data.ptr
+            self._comm.allReduce(*ends, 1, nccl.NCCL_INT64, nccl.NCCL_SUM, runtime.current_stream())
+            yield from ()
+
+        self.drive({0: add_up()})
         if total.item() != sum(range(self.group.size)):
             raise Obstacle("its allreduce gave a wrong sum")
 
@@ -117,7 +122,7 @@ class NcclWire(GpuWire):
         nccl, comm, combiner = self._nccl, self._comm, task.combiner
         if task.collective in ("broadcast", "allgather"):
             method, count, arguments = getattr(comm, _METHODS[task.collective]), task.longest, [nccl.NCCL_UINT8]
-        elif task.collective in _METHODS and isinstance(combiner, GpuCombiner) and _is_ours_too(combiner.reduction):
+        elif task.collective in _METHODS and isinstance(combiner, GpuCombiner) and _gives_our_result(combiner):
             op, dtype = combiner.reduction.op, real_dtype(combiner.reduction.source)
             method, count = getattr(comm, _METHODS[task.collective]), task.longest * task.itemsize(Form.RAW)
             count //= dtype.itemsize

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import cupy
 import numpy as np
@@ -25,10 +26,16 @@ def copy(target: int, source: int, size: int) -> None:
     cupy.cuda.runtime.memcpyAsync(target, source, size, cupy.cuda.runtime.memcpyDefault, current_stream())
 
 
-def until_stream_is_here() -> Iterator[None]:
-    """Yields until all that is on the stream so far has run. `Event.done` would stay false for ever after a fault."""
+def mark() -> Any:
+    """An event after all that is on the stream so far."""
     event = cupy.cuda.Event(disable_timing=True)
     event.record()
+    return event
+
+
+def until_stream_is_here() -> Iterator[None]:
+    """Yields until all that is on the stream so far has run. `Event.done` would stay false for ever after a fault."""
+    event = mark()
     while (status := cupy.cuda.runtime.eventQuery(event.ptr)) == _NOT_READY:
         yield
     if status:

@@ -15,7 +15,8 @@ typedef long long Index;
 struct Half { unsigned short bits; };
 struct Brain { unsigned short bits; };
 template <class T> struct Complex { T re, im; };
-template <class T, int N> struct alignas(sizeof(T) * N) Pack { T item[N]; };
+template <class T, int N> struct Fields { T field[N]; };
+template <class T, int N> struct alignas(sizeof(T) > 16 ? alignof(T) : sizeof(T) * N) Pack { T item[N]; };
 
 template <class To, class From> __device__ inline To view(From from) {
     union { From from; To to; } both = {from};
@@ -77,6 +78,7 @@ _FORMULAS: dict[Any, str] = {
     np.bitwise_and: "{0} & {1}",
     np.bitwise_or: "{0} | {1}",
     np.bitwise_xor: "{0} ^ {1}",
+    np.right_shift: "{0} >> {1}",
     np.equal: "{0} == {1}",
     np.not_equal: "{0} != {1}",
     np.less: "{0} < {1}",
@@ -87,13 +89,15 @@ _FORMULAS: dict[Any, str] = {
 }
 
 
-class Unsupported(Exception):
+class Unsupported(TypeError):
     """There is no CUDA code for this dtype or ufunc."""
 
 
 def c_type(dtype: np.dtype) -> str:
+    if dtype.subdtype:
+        return f"Fields<{c_type(dtype.base)}, {dtype.shape[0]}>"
     if dtype.name not in _TYPES or not dtype.isnative:
-        raise Unsupported(dtype)
+        raise Unsupported(f"there is no GPU kernel for dtype {dtype}")
     return _TYPES[dtype.name]
 
 
@@ -173,14 +177,14 @@ class Value(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> "Value":
         if method != "__call__" or options or ufunc not in _FORMULAS:
-            raise Unsupported(ufunc)
+            raise Unsupported(f"there is no GPU kernel for {ufunc.__name__}")
         if ufunc is np.divide and kind(self.dtype) == "c":  # only ever by a count
             real, imaginary = (part / operands[1] for part in self._parts())
             return self._code.define(self.dtype, f"{{{real}, {imaginary}}}")
         given = (getattr(operand, "dtype", type(operand)) for operand in operands)
         *dtypes, result = ufunc.resolve_dtypes((*given, None))
         if _is_half(dtypes[0]):
-            raise Unsupported(ufunc, dtypes[0])
+            raise Unsupported(f"there is no GPU kernel for {ufunc.__name__} in {dtypes[0]}")
         wide = c_type(np.dtype(f"u{max(4, result.itemsize)}") if kind(result) in "iu" else result)
         formula = _FORMULAS[ufunc].format(*map(self._code.convert, operands, dtypes), wide=wide)
         return self._code.define(result, formula)
@@ -189,7 +193,7 @@ class Value(NDArrayOperatorsMixin):
         if function is np.full_like:
             return self._code.convert(arguments[1], self.dtype)
         if function is not np.where:
-            raise Unsupported(function)
+            raise Unsupported(f"there is no GPU kernel for {function.__name__}")
         condition, *choices = arguments
         dtype = np.result_type(*(getattr(choice, "dtype", choice) for choice in choices))
         chosen, otherwise = (self._code.convert(choice, dtype) for choice in choices)

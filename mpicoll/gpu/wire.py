@@ -1,7 +1,8 @@
 """What all GPU transports share: they carry the executor's rounds, and wait in a way that a failure can interrupt.
 
-Every wait is a generator that yields while it is blocked. `drive` returns only when the stream has finished the
-call, so between calls a wire has nothing in flight, whichever stream or thread makes the next one.
+Every wait is a generator that yields while it is blocked. A wire works on a stream of its own, which starts after all
+that is on the caller's. `drive` returns only when that stream has finished, so the result is there for every stream,
+nothing is in flight between calls, and kernels that the caller starts beside a submitted call do not wait for it.
 """
 
 from __future__ import annotations
@@ -50,7 +51,7 @@ class GpuWire:
         self.deadline: float | None = None
         self._sends: dict[int, ByPeer] = defaultdict(lambda: defaultdict(list))  # of the coming round, by lane
         self._receives: dict[int, ByPeer] = defaultdict(lambda: defaultdict(list))
-        self._progress = 0
+        self._stream, self._progress = cupy.cuda.Stream(non_blocking=True), 0
 
     @classmethod
     def check_fit(cls, group: Group, gpus: list[Any], forced: bool) -> None:
@@ -89,8 +90,10 @@ class GpuWire:
             for _ in lanes[lane]:
                 yield from self._round(lane, self._sends.pop(lane, {}), self._receives.pop(lane, {}))
 
+        self._stream.wait_event(runtime.mark())
         try:
-            self.wait(chain(side_by_side(map(run, lanes)), self._until_stream_is_here()))
+            with self._stream:
+                self.wait(chain(side_by_side(map(run, lanes)), self._until_stream_is_here()))
         except BaseException:
             self._abandon()
             raise
@@ -117,7 +120,7 @@ class GpuWire:
     def _abandon(self) -> None:
         """Give up what is in flight, and see that nothing lands in an output later."""
         with suppress(cupy.cuda.runtime.CUDARuntimeError):  # after a fault nothing runs any more
-            cupy.cuda.get_current_stream().synchronize()
+            self._stream.synchronize()
 
 
 class MessageWire(GpuWire):

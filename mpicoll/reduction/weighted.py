@@ -10,6 +10,7 @@ import numpy as np
 
 from mpicoll import native
 from mpicoll.errors import ArgumentTypeError
+from mpicoll.payloads.devices import CPU
 from mpicoll.reduction.accumulators import FLOAT64, convert
 from mpicoll.reduction.exact import by_parts
 from mpicoll.reduction.types import Reduction, kind
@@ -38,17 +39,21 @@ def apply_factor(ufunc: np.ufunc, values: Any, factor: Any, dtype: np.dtype) -> 
     return convert(ufunc(values.astype(wide), factor), dtype)
 
 
-def scaler(reduction: Reduction) -> Pass:
+def scaler(reduction: Reduction, device: str = CPU) -> Pass:
     real = by_parts(reduction)
-    return _pass(np.multiply, real.source, real.accumulator)
+    return _pass(np.multiply, real.source, real.accumulator, device)
 
 
-def divider(reduction: Reduction) -> Pass:
+def divider(reduction: Reduction, device: str = CPU) -> Pass:
     real = by_parts(reduction)
-    return _pass(np.true_divide, real.accumulator, real.result)
+    return _pass(np.true_divide, real.accumulator, real.result, device)
 
 
-def _pass(ufunc: np.ufunc, source: np.dtype, target: np.dtype) -> Pass:
+def _pass(ufunc: np.ufunc, source: np.dtype, target: np.dtype, device: str) -> Pass:
+    if device != CPU:
+        from mpicoll.gpu.kernels import factor_pass
+
+        return factor_pass(ufunc, source, target)
     compiled = None if native.why_unavailable() else _compile(ufunc, source, target)
 
     def run(values: np.ndarray, factor: float, results: np.ndarray) -> None:

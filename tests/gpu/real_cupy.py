@@ -111,7 +111,7 @@ def sources():
     from oracle import DTYPES, ops_of
 
     from mpicoll.gpu.axis import pass_source
-    from mpicoll.gpu.kernels import elementwise_source
+    from mpicoll.gpu.kernels import GpuCombiner, scaling
     from mpicoll.reduction import exact
     from mpicoll.reduction.accumulators import accumulator_for
     from mpicoll.reduction.ops import OPS
@@ -119,14 +119,17 @@ def sources():
 
     dtypes = [dtype for dtype in DTYPES if dtype != np.longdouble]
     reductions = [reduction_for(OPS[op], dtype) for dtype in dtypes for op in ops_of(dtype)]
+    forms = (Form.RAW, Form.PARTIAL), (Form.PARTIAL, Form.FINAL)
     for reduction in reductions:
-        yield elementwise_source(reduction, (Form.RAW, Form.PARTIAL), (Form.PARTIAL, Form.FINAL))
+        yield GpuCombiner(reduction, 2).elementwise(*forms).source()
         yield pass_source(accumulator_for(exact.by_parts(reduction), 1 << 20), 2, 2, True, True, True)
     for source, result in itertools.product(dtypes, dtypes):
         if source.kind != "c" or result.kind == "c":
-            yield elementwise_source(reduction_for(OPS["mean"], source, result), (Form.RAW,) * 2, (Form.FINAL,))
+            yield GpuCombiner(reduction_for(OPS["mean"], source, result), 2).elementwise(*forms).source()
     for dtype, shape in zip(dtypes[7:], itertools.cycle([(0, 1, True, False, False), (1, 0, False, True, True)])):
         yield pass_source(exact.certified(reduction_for(OPS["mean"], dtype)), *shape)
+        yield GpuCombiner(reduction_for(OPS["mean"], dtype), 2, is_exact=True).elementwise(*forms).source()
+        yield from (scaling(ufunc, dtype, dtype).source() for ufunc in (np.multiply, np.divide))
 
 
 def compiled(source, form):
@@ -147,13 +150,13 @@ def kernels_compile():
 
 
 def a_kernel_loads_widely_and_rounds_as_numpy():
-    from mpicoll.gpu.kernels import elementwise_source
+    from mpicoll.gpu.kernels import GpuCombiner
     from mpicoll.reduction.ops import OPS
     from mpicoll.reduction.types import Form, reduction_for
 
     for dtype in (np.float16, np.float32):
-        source = elementwise_source(reduction_for(OPS["sum_sqr"], np.dtype(dtype)), (Form.RAW,) * 2, (Form.FINAL,))
-        ptx = compiled(source, "ptx").decode()
+        combiner = GpuCombiner(reduction_for(OPS["sum_sqr"], np.dtype(dtype)), 2)
+        ptx = compiled(combiner.elementwise((Form.RAW,) * 2, (Form.FINAL,)).source(), "ptx").decode()
         assert len(re.findall(r"(ld|st)\.global\.(v4\.\w32|v2\.\w64)", ptx)) == 3, ptx
         assert "mul.rn.f32" in ptx and not re.search(r"\.ftz|fma\.|\.local", ptx), ptx
     print(1)

@@ -71,13 +71,13 @@ class ndarray(NDArrayOperatorsMixin):
     def __getitem__(self, index):
         parts = index if isinstance(index, tuple) else (index,)
         if any(isinstance(part, (ndarray, np.ndarray, list)) for part in parts):
-            return _now(operator.getitem, self, tuple(asarray(p) if isinstance(p, np.ndarray) else p for p in parts))
+            return _now(operator.getitem, self, _each(_uploaded, parts))
         return self._viewing(self._cells[parts if any(part is ... for part in parts) else (*parts, ...)])
 
     def __setitem__(self, index, value):
         if isinstance(value, np.ndarray) and value.ndim:
             raise ValueError("non-scalar numpy.ndarray cannot be used for fill")
-        _write(operator.setitem, self, index, value[()] if isinstance(value, np.ndarray) else value)
+        _write(operator.setitem, self, _each(_uploaded, index), value[()] if isinstance(value, np.ndarray) else value)
 
     def __len__(self):
         return len(self._cells)
@@ -115,6 +115,10 @@ def _each(convert, value):
     if isinstance(value, dict):
         return {name: _each(convert, item) for name, item in value.items()}
     return convert(value)
+
+
+def _uploaded(index):
+    return asarray(index) if isinstance(index, np.ndarray) else index
 
 
 def _cells_of(value):

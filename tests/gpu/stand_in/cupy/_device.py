@@ -29,7 +29,7 @@ class _Current(threading.local):
 
 _current, _lock = _Current(), threading.RLock()
 _streams, _allocations = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
-_serial = itertools.count(1)
+_serial = itertools.count(3)  # past the numbers of the default streams
 
 
 class CUDARuntimeError(RuntimeError):
