@@ -2,6 +2,7 @@
 PYTHON ?= python3
 MPI ?= mpich
 RANKS ?= 4
+CUDA ?= 13
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
 
@@ -9,7 +10,7 @@ VENV := $(if $(filter mpich,$(MPI)),.venv,.venv-$(MPI))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-slow bench lint clean
+.PHONY: demo test test-slow test-gpu bench lint clean
 
 demo: $(VENV)/.runs
 	$(BIN)/mpicoll run -n $(RANKS) examples/data_parallel.py
@@ -24,6 +25,11 @@ bench: $(VENV)/.tests
 	$(MAKE) MPI=openmpi .venv-openmpi/.runs
 	$(MAKE) MPI=impi_rt .venv-impi_rt/.runs
 	$(BIN)/python benchmarks/compare.py $(foreach venv,.venv-impi_rt .venv-openmpi $(VENV),--python $(venv)/bin/python) $(BENCH_ARGS)
+
+# With no GPU this still compiles every kernel and checks our calls against CuPy. Its environment is its own, so that
+# `make test` shows that nothing else needs CuPy.
+test-gpu: .venv-cuda$(CUDA)/.tests
+	.venv-cuda$(CUDA)/bin/pytest tests/gpu -m 'gpu or toolkit' -rs --ranks-timeout=600 $(PYTEST_ARGS)
 
 lint: $(VENV)/.lints
 	$(BIN)/ruff check .
@@ -41,6 +47,11 @@ $(VENV)/.runs: pyproject.toml
 
 $(VENV)/.tests: $(VENV)/.runs
 	$(INSTALL) -e '.[plot,test]'
+	touch $@
+
+.venv-cuda$(CUDA)/.tests: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -e '.[cuda$(CUDA),test]' $(MPI)
 	touch $@
 
 $(VENV)/.lints: $(VENV)/.runs

@@ -1,5 +1,5 @@
 import ctypes
-import importlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -95,15 +95,16 @@ STAND_IN = Path(__file__).parent / "gpu" / "stand_in"
 _set_aside = {"stand-in": {}, "real": {}}
 
 
-def _has_gpu():
+def _why_no_gpu():
+    if not importlib.util.find_spec("cupy"):
+        return "needs CuPy and a GPU: run `make test-gpu`"
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        return "the NVIDIA driver finds no GPU" if ctypes.CDLL("libcuda.so.1").cuInit(0) else ""
     except OSError:
-        return False
-    return driver.cuInit(0) == 0
+        return "this machine has no NVIDIA driver"
 
 
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not _has_gpu(), reason="no NVIDIA GPU and driver on this machine")]
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(bool(_reason := _why_no_gpu()), reason=_reason)]
 
 
 def _with_cupy(which):

@@ -17,10 +17,12 @@ from mpicoll.transport.task import Job, Task
 
 
 def reduction_job(group: Group, task: Task, reduction: Reduction, options: dict[str, Any], digest: int) -> Job:
-    if task.device == GPU and (options["weighted"] or (options["exact"] and needs_exact_sum(reduction))):
+    if task.device == GPU:
         from mpicoll.gpu.jobs import HostJob
+        from mpicoll.gpu.kernels import has_kernels
 
-        return HostJob(reduction_job(group, task._replace(device=CPU), reduction, options, digest))
+        if not has_kernels(reduction):
+            return HostJob(reduction_job(group, task._replace(device=CPU), reduction, options, digest))
     if options["weighted"]:
         # A scan's first ranks may hold a share of the weight that is too small for float32.
         reduction = weighted_reduction(reduction, is_wide=options["exact"] or task.collective.endswith("scan"))

@@ -38,7 +38,9 @@ def bind_gpu() -> int:
         local_rank = world().local_rank
     cuda = namespace_for(GPU).cuda
     try:
-        return cuda.runtime.getDevice() or cuda.Device(local_rank % cuda.runtime.getDeviceCount()).use().id
+        if cuda.runtime.getDevice() == 0:
+            cuda.Device(local_rank % cuda.runtime.getDeviceCount()).use()
+        return cuda.runtime.getDevice()
     except cuda.runtime.CUDARuntimeError as error:
         raise LaunchError(f"this rank has no GPU that it can use: {error}") from None
 

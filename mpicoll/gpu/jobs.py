@@ -10,10 +10,10 @@ from mpicoll.calls.description import Call
 from mpicoll.calls.refusal import failing_together
 from mpicoll.errors import ArgumentValueError
 from mpicoll.gpu.choice import choose_wire
-from mpicoll.gpu.kernels import GpuCombiner, has_kernels
+from mpicoll.gpu.kernels import GpuCombiner
 from mpicoll.gpu.runtime import current_device
 from mpicoll.gpu.wire import GpuWire
-from mpicoll.payloads.devices import CPU, to_host
+from mpicoll.payloads.devices import to_host
 from mpicoll.reduction.exact_kernels import ExactCombiner
 from mpicoll.reduction.kernels import TableCombiner
 from mpicoll.transport.executor import ScheduledJob
@@ -23,18 +23,10 @@ if TYPE_CHECKING:
     from mpicoll.transport.group import Group
 
 
-def gpu_job(group: Group, task: Task, digest: int) -> Job:
-    if isinstance(task.combiner, TableCombiner) and has_kernels(task.combiner.reduction):
-        return GpuJob(group, task._replace(combiner=GpuCombiner(*task.combiner)), digest)
-    if isinstance(task.combiner, ExactCombiner):
-        return GpuJob(group, task._replace(combiner=GpuCombiner(*task.combiner, is_exact=True)), digest)
-    if task.combiner is None or task.ordered:  # a function of the user's is given CuPy arrays
-        return GpuJob(group, task, digest)
-    return HostJob(group.job(task._replace(device=CPU), digest))
-
-
 class GpuJob:
     def __init__(self, group: Group, task: Task, digest: int) -> None:
+        if isinstance(cpu := task.combiner, TableCombiner | ExactCombiner):  # a function of the user's stays as it is
+            task = task._replace(combiner=GpuCombiner(cpu.reduction, cpu.inputs, isinstance(cpu, ExactCombiner)))
         self._group, self._task, self._digest, self._schedule = group, task, digest, group.schedule(task)
         self._wire: GpuWire | None = None
 

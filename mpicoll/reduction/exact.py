@@ -89,7 +89,7 @@ def round_digits(partial: np.ndarray, reduction: Reduction, count: int) -> np.nd
 def unsettled(result: np.ndarray) -> np.ndarray | None:
     """A mask of the real numbers that `Certified` left in doubt, or None if there are none."""
     bits = result.view(f"u{result.dtype.itemsize}")
-    marker = (1 << 8 * bits.itemsize) - 1
+    marker = bits.dtype.type((1 << 8 * bits.itemsize) - 1)
     return bits == marker if bits.size and bits.max() == marker else None
 
 

@@ -114,9 +114,9 @@ class Group:
 
     def job(self, task: Task, digest: int) -> Job:
         if task.device == GPU:
-            from mpicoll.gpu.jobs import gpu_job
+            from mpicoll.gpu.jobs import GpuJob
 
-            return gpu_job(self, task, digest)
+            return GpuJob(self, task, digest)
         if task.algorithm == "auto" and not task.ordered:
             job = node_job(self.node, task, digest) if self.node else riding_job(self, task, digest)
             if job:

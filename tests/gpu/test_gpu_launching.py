@@ -69,6 +69,13 @@ def test_a_receiver_without_cupy_is_an_error_on_all_ranks(job):
     assert job(source, env=WITH_STAND_IN).stdout.count("on rank 1: a GPU array needs CuPy") == 2
 
 
+def test_the_benchmark_runs(command):
+    benchmark = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
+    words = ["-m", "mpicoll", "run", "--allow-root", "-n", 2, benchmark, "--max-bytes=4096", "--seconds=0.001"]
+    done = command(sys.executable, *words, env=WITH_STAND_IN)
+    assert "by nccl" in done.stdout and "the goals are" in done.stdout, done.stderr
+
+
 @pytest.mark.parametrize(("devices", "finding"), [(1, "by ipc (not nccl: some ranks share a GPU)"), (0, "has no GPU")])
 def test_doctor_shows_the_transport(command, devices, finding):
     env = WITH_STAND_IN | {"STAND_IN_DEVICES": devices}

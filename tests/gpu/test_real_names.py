@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.skipif(not find_spec("cupy"), reason="CuPy is not installed: run `make test-gpu`")
+pytestmark = [pytest.mark.toolkit, pytest.mark.skipif(not find_spec("cupy"), reason="needs CuPy: run `make test-gpu`")]
 
 
 @pytest.mark.parametrize(

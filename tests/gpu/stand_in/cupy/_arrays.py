@@ -39,9 +39,11 @@ class ndarray(NDArrayOperatorsMixin):
     def flags(self):
         return SimpleNamespace(c_contiguous=self._cells.flags.c_contiguous, f_contiguous=self._cells.flags.f_contiguous)
 
-    def get(self):
+    def get(self, out=None):
         get_current_stream().synchronize()
-        return np.array(self._cells, order="C")
+        out = np.empty(self.shape, self.dtype) if out is None else out
+        np.copyto(out, self._cells, "no")
+        return out
 
     def set(self, arr):
         if not (isinstance(arr, np.ndarray) and (arr.shape, arr.dtype) == (self.shape, self.dtype)):
