@@ -24,6 +24,14 @@ _HOMES = {
     "bind_gpu": "gpu.binding",
     "Hierarchical": "algorithms.choice",
     "Machine": "algorithms.machine",
+    "Mesh": "sharding.mesh",
+    "ShardedArray": "sharding.array",
+    "register_rule": "sharding.ops.custom",
+    **dict.fromkeys(["Layout", "Spec"], "sharding.layout"),
+    **dict.fromkeys(["arange", "from_local", "full", "ones", "random", "shard", "zeros"], "sharding.creation"),
+    **dict.fromkeys(["load", "save"], "sharding.files"),
+    **dict.fromkeys(["grad", "value_and_grad"], "sharding.gradients"),
+    **dict.fromkeys(["propagate", "propagate_grad"], "sharding.propagation"),
 }
 
 if TYPE_CHECKING:
@@ -34,6 +42,24 @@ if TYPE_CHECKING:
     from mpicoll.communicator import world as world
     from mpicoll.gpu.binding import bind_gpu as bind_gpu
     from mpicoll.reduction.axis import reduce_axis as reduce_axis
+    from mpicoll.sharding.array import ShardedArray as ShardedArray
+    from mpicoll.sharding.creation import arange as arange
+    from mpicoll.sharding.creation import from_local as from_local
+    from mpicoll.sharding.creation import full as full
+    from mpicoll.sharding.creation import ones as ones
+    from mpicoll.sharding.creation import random as random
+    from mpicoll.sharding.creation import shard as shard
+    from mpicoll.sharding.creation import zeros as zeros
+    from mpicoll.sharding.files import load as load
+    from mpicoll.sharding.files import save as save
+    from mpicoll.sharding.gradients import grad as grad
+    from mpicoll.sharding.gradients import value_and_grad as value_and_grad
+    from mpicoll.sharding.layout import Layout as Layout
+    from mpicoll.sharding.layout import Spec as Spec
+    from mpicoll.sharding.mesh import Mesh as Mesh
+    from mpicoll.sharding.ops.custom import register_rule as register_rule
+    from mpicoll.sharding.propagation import propagate as propagate
+    from mpicoll.sharding.propagation import propagate_grad as propagate_grad
 
 __all__ = ["CollectiveTimeout", "Error", "LaunchError", "MismatchError", "RankError", "StrategyError"]
 __all__ += _HOMES

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -36,6 +36,9 @@ from mpicoll.tracing.trace import Trace
 from mpicoll.transport.fabric import retire_unused
 from mpicoll.transport.group import Group, first_group
 from mpicoll.transport.mpi import MPI
+
+if TYPE_CHECKING:
+    from mpicoll.sharding.mesh import Mesh
 
 
 class Communicator:
@@ -254,6 +257,12 @@ class Communicator:
     def trace(self) -> AbstractContextManager[Trace]:
         """Records this rank's calls inside the block. Only the trace's `save` and `summary` are collective."""
         return Trace(self).recording()
+
+    def mesh(self, /, **sizes: int) -> Mesh:
+        """Collective. The ranks as a grid with named axes, in row-major order, for sharded arrays."""
+        from mpicoll.sharding.agreement import mesh_on
+
+        return mesh_on(self, sizes)
 
     def guard(self) -> AbstractContextManager[None]:
         """Collective. An exception that leaves the block on one rank is a `RankError` on the others."""

@@ -15,6 +15,18 @@ class ArgumentTypeError(Error, TypeError):
     """An argument has a type that the call cannot take."""
 
 
+class ArgumentIndexError(Error, IndexError):
+    """A subscript does not fit its array."""
+
+
+class FileError(Error, OSError):
+    """A file could not be read or written on some rank."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A file or its folder is not there on some rank."""
+
+
 class MismatchError(Error):
     """The ranks made different calls. No output was touched, and the communicator still works."""
 

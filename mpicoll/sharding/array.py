@@ -1,0 +1,321 @@
+"""The array that holds data: this rank's piece, and the spec of the whole."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mpicoll.errors import ArgumentTypeError, ArgumentValueError
+from mpicoll.sharding.agreement import Agreement
+from mpicoll.sharding.base import ArrayBase, Clock
+from mpicoll.sharding.layout import Layout, Spec, as_axes
+from mpicoll.sharding.mesh import Mesh, remembered
+from mpicoll.sharding.ops.shapes import Pin, Reshape, pin
+from mpicoll.sharding.rule import (
+    Operand,
+    Overwrite,
+    Place,
+    Rule,
+    Step,
+    as_array,
+    as_operand,
+    describe,
+    namespace,
+    on_host,
+)
+from mpicoll.sharding.steps import natural_step
+from mpicoll.sharding.transfer import move, move_to_new_memory, movers
+
+_ndarray = np.ndarray
+
+
+class ShardedArray(ArrayBase):
+    """An array spread over a mesh. NumPy's functions, operators and methods work on it, called by all ranks."""
+
+    _level = 0
+    _in_place_of_input = False  # whether the op that made it moved nothing, so that a view can share memory
+
+    def __init__(self, piece: Any, spec: Spec) -> None:
+        self._piece, self._spec = piece, spec
+
+    @property
+    def layout(self) -> Layout:
+        return self._spec.layout
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._spec.layout.mesh
+
+    @property
+    def spec(self) -> Spec:
+        """The array without its data, as `mc.propagate` takes it."""
+        return self._spec
+
+    @property
+    def local_slices(self) -> tuple[slice, ...]:
+        """Where `local` lies in the whole array."""
+        return self._spec.box(self.mesh.communicator().rank)
+
+    @property
+    def local(self) -> Any:
+        """This rank's piece. It is read-only where a write to it could not reach the array that this is a view of."""
+        self._refresh()
+        if self.layout.pending:
+            raise ArgumentValueError(
+                f"{self!r} has only parts of its values until that is finished: use reshard({self.layout.spec}).local"
+            )
+        root = self
+        while root._origin is not None and root._shares_memory:
+            root = root._origin[0]
+        if (self._writable and root._origin is None) or namespace(self._piece) is not np:
+            return self._piece
+        piece = self._piece.view()
+        piece.flags.writeable = False
+        return piece
+
+    def __repr__(self) -> str:
+        return f"{self._spec} = {self}" if self._is_number() else repr(self._spec)
+
+    def __str__(self) -> str:
+        return str(on_host(self._piece)[()]) if self._is_number() else repr(self._spec)
+
+    def _is_number(self) -> bool:
+        current = self._clock is None or self._origin is None or self._seen == self._clock.time
+        return not self.ndim and not self.layout.pending and current
+
+    def draw(self) -> str:
+        """A grid of which ranks hold what."""
+        return self._spec.draw()
+
+    def __reduce__(self) -> Any:
+        raise ArgumentTypeError(f"{self!r} cannot be pickled or sent: use gather(), local or mc.save")
+
+    def _apply(self, rule: Rule, operands: Sequence[Any]) -> ShardedArray:
+        specs, pieces = _unpacked(operands)
+        return _natural_program(rule, *specs).run(pieces, self._piece)
+
+    def _view(self, rule: Rule) -> ShardedArray:
+        view = super()._view(rule)
+        view._shares_memory = view._in_place_of_input and rule.aliases(self._piece)
+        return view
+
+    def _become(self, other: ShardedArray) -> None:
+        assert self._origin is not None
+        base, rule = self._origin
+        self._piece, self._spec = other._piece, other._spec
+        self._shares_memory = other._in_place_of_input and rule.aliases(base._piece)
+
+    def _overwrite(self, rule: Overwrite, operands: Sequence[Any]) -> None:
+        specs, pieces = _unpacked((self, *operands))
+        program = _natural_program(rule, *specs)
+        pieces = program.laid_out(pieces, self._piece)
+        if self._clock is not None and self._clock.snapshots:
+            for snapshot in filter(None, (reference() for reference in self._clock.snapshots)):
+                snapshot._piece = snapshot._piece.copy()
+            self._clock.snapshots.clear()
+        if self._spec.layout.pending:
+            self._piece, self._spec = pieces[0], program.output
+        rule.write(program.place, *pieces)
+
+    def _frozen(self) -> ShardedArray:
+        """The value as it is now, which shares memory with this array until that is next written."""
+        self._refresh()
+        snapshot = ShardedArray(self._piece, self._spec)
+        self._clock = snapshot._clock = clock = self._clock or Clock()
+        clock.snapshots = [*(old for old in clock.snapshots if old() is not None), weakref.ref(snapshot)]
+        return snapshot
+
+    def _holding(self, values: Any) -> Any:
+        """A new array of these values, laid out like this one."""
+        if isinstance(values, Operand) and not isinstance(values, ShardedArray):
+            return values
+        (spec,), (piece,), target = *_unpacked([as_array(values)]), _finished(self._spec)
+        return ShardedArray(namespace(self._piece).asarray(move_to_new_memory(piece, spec, target)), target)
+
+    def _selected(self, mask: Any) -> Any:
+        if isinstance(mask, Operand) and not isinstance(mask, ShardedArray):
+            return super()._selected(mask)
+        shape = (mask.size, *self.shape[mask.ndim :])
+        rows = Reshape(shape)(self)
+        rows = moved(rows, _finished(rows._spec))
+        mesh, axes = self.mesh, rows.layout.axes
+        marks = Spec(mask.size, Layout(mesh, axes[:1], bounds=rows.layout.bounds[:1]), bool)
+        piece = rows._piece[namespace(rows._piece).asarray(moved(mask.reshape(-1), marks)._piece)]
+        counts = mesh.group(axes[0]).allgather(len(piece)).tolist() if axes[0] else [len(piece)]
+        layout = Layout(mesh, axes, bounds=(np.cumsum([0, *counts]).tolist(), *rows.layout.bounds[1:]))
+        return ShardedArray(piece, Spec((sum(counts), *shape[1:]), layout, self.dtype))
+
+    def reshard(self, spec: Any) -> ShardedArray:
+        """Collective. A copy in another layout: a spec such as `(None, "x")`, or a `Layout`."""
+        with Agreement(self.mesh.communicator(), "reshard") as agreement:
+            target, agreement.about = _resharding(self._spec, spec if isinstance(spec, Layout) else as_axes(spec))
+        self._refresh()
+        return ShardedArray(move_to_new_memory(self._piece, self._spec, target), target)
+
+    def gather(self, root: int | None = None) -> Any:
+        """Collective. The whole array as a new NumPy or CuPy array, on every rank, or on `root` with None elsewhere."""
+        self._refresh()
+        spec, comm = self._spec, self.mesh.communicator()
+        if root is None and not (spec.layout.pending or any(spec.layout.axes)):
+            return self._piece.copy()
+        with Agreement(comm, "gather") as agreement:
+            target, agreement.about = _gathering(spec, None if root is None else as_root(root, self.mesh))
+        whole = move_to_new_memory(self._piece, spec, target)
+        return whole if root is None or root == comm.rank else None
+
+    def tolist(self) -> Any:
+        return self.gather().tolist()
+
+    def item(self, *index: Any) -> Any:
+        if not index and self.size != 1:
+            raise ArgumentValueError(f"can only convert an array of size 1 to a Python scalar, not {self!r}")
+        where = index[0] if len(index) == 1 else index
+        if index and not isinstance(where, tuple):
+            where = np.unravel_index(range(self.size)[where], self.shape)
+        return (self[where] if index else self).gather().item()
+
+    def _number(self) -> Any:
+        if self.ndim:
+            raise ArgumentTypeError(f"only a 0-d array can be converted to a Python scalar, not {self!r}: see gather()")
+        return on_host(self.gather())[()]
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ArgumentValueError(f"the truth value of {self!r} is ambiguous: use a.any() or a.all()")
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self._number())
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def __complex__(self) -> complex:
+        return complex(self._number())
+
+    def __index__(self) -> int:
+        return operator.index(self._number())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._number(), digits)
+
+    def __format__(self, form: str) -> str:
+        return format(self._number(), form) if form else str(self)
+
+
+def as_root(root: Any, mesh: Mesh) -> int:
+    if not 0 <= operator.index(root) < mesh.size:
+        raise ArgumentValueError(f"root must be from 0 to {mesh.size - 1}, not {root}")
+    return operator.index(root)
+
+
+def held_by(root: int, spec: Spec) -> Spec:
+    """The whole array on one rank, as a cut in which all other pieces are empty."""
+    mesh, rest = spec.layout.mesh, [None] * (spec.ndim - 1)
+    if not spec.ndim:
+        return spec.replicated(mesh)
+    bounds = [0] * (root + 1) + [spec.shape[0]] * (mesh.size - root)
+    return spec.with_layout(Layout(mesh, [mesh.names, *rest], bounds=[bounds, *rest]))
+
+
+def full_text(spec: Spec) -> str:
+    return f"{spec.dtype} {spec.shape} in {spec.layout}"
+
+
+@remembered
+def _resharding(source: Spec, spec: Any) -> tuple[Spec, str]:
+    target = source.with_layout(pin(spec).on(source.layout.mesh))
+    if target.layout.mesh.comm is not source.layout.mesh.comm:
+        raise ArgumentValueError(f"{target.layout.mesh} was not made by the communicator of the array's own mesh")
+    return _one_of(target), f"{full_text(source)} to {target.layout}"
+
+
+@remembered
+def _gathering(source: Spec, root: int | None) -> tuple[Spec, str]:
+    target = source.replicated(source.layout.mesh) if root is None else held_by(root, source)
+    return target, f"{full_text(source)} with root={root}"
+
+
+@remembered
+def _one_of(spec: Spec) -> Spec:
+    """One object for all equal specs, which caches then find without comparing them."""
+    return spec
+
+
+@remembered
+def _finished(spec: Spec) -> Spec:
+    return _one_of(spec.finished())
+
+
+def _unpacked(operands: Sequence[Any]) -> tuple[list[Spec], list[Any]]:
+    specs, pieces = [], []
+    for operand in operands:
+        if type(operand) is ShardedArray:
+            if operand._origin is not None:
+                operand._refresh()
+            specs.append(operand._spec)
+            pieces.append(operand._piece)
+        else:
+            pieces.append(as_operand(operand))
+            specs.append(describe(pieces[-1]))
+    return specs, pieces
+
+
+class _Program:
+    """All that running a step on this rank needs, worked out once from shapes and layouts."""
+
+    def __init__(self, step: Step, given: Sequence[Spec], finishes: bool) -> None:
+        if step.output.dtype.hasobject:
+            raise ArgumentTypeError(f"{step.rule.name} would give a sharded array of dtype {step.output.dtype}")
+        self.place, self.kernel = Place(step, step.output.layout.mesh.communicator().rank), step.rule.kernel
+        pairs = enumerate(zip(given, step.inputs, strict=True))
+        self.moves = [(position, mover) for position, (old, new) in pairs for mover in movers(old, new)]
+        self.plain = [position for position, spec in enumerate(given) if type(spec) is Spec and spec.layout is None]
+        self.output = _finished(step.output) if finishes else _one_of(step.output)
+        self.finishers = movers(step.output, self.output)
+        self.stays = not (self.moves or step.output.layout.pending)
+
+    def laid_out(self, pieces: list[Any], like: Any) -> list[Any]:
+        for position, mover in self.moves:
+            pieces[position] = mover(pieces[position])
+        for position in self.plain:
+            pieces[position] = namespace(like).asarray(pieces[position])
+        return pieces
+
+    def run(self, pieces: list[Any], like: Any) -> ShardedArray:
+        piece = self.kernel(self.place, *(self.laid_out(pieces, like) if self.moves or self.plain else pieces))
+        if type(piece) is not _ndarray:
+            piece = namespace(like).asarray(piece)
+        for finisher in self.finishers:
+            piece = finisher(piece)
+        result = ShardedArray(piece, self.output)
+        result._in_place_of_input = self.stays
+        return result
+
+
+@remembered
+def _natural_program(rule: Rule, *specs: Spec) -> _Program:
+    step = natural_step(rule, specs)
+    return _Program(step, specs, finishes=not step.output.ndim and not isinstance(rule, Pin))
+
+
+@remembered
+def _chosen_program(step: Step, *specs: Spec) -> _Program:
+    return _Program(step, specs, finishes=False)
+
+
+def run_step(step: Step, operands: Sequence[Any]) -> ShardedArray:
+    """Run an op under chosen layouts, on sharded arrays, plain arrays and numbers. A view shares its input's memory."""
+    specs, pieces = _unpacked(operands)
+    like = next((piece for piece in pieces if namespace(piece) is not np), None)
+    return _chosen_program(step, *specs).run(pieces, like)
+
+
+def moved(array: Any, spec: Spec) -> ShardedArray:
+    """A sharded or plain array in this spec's layout. It shares memory with `array` if nothing had to be sent."""
+    (source,), (piece,) = _unpacked([as_array(array)])
+    return ShardedArray(move(piece, source, spec), spec)
