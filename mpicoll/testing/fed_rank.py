@@ -12,7 +12,7 @@ import pytest
 
 from mpicoll.launching.startup import start_mpi
 from mpicoll.testing.plugin import RANK_PLUGIN
-from mpicoll.testing.rank import Rank, silence
+from mpicoll.testing.rank import Rank, load_kernels, silence
 from mpicoll.testing.referee import Message
 
 # The ranks get the user's whole command line. Choosing tests and reporting on them is not their business.
@@ -68,6 +68,7 @@ class FedSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {item.nodeid: item for item in session.items}
+        load_kernels(session.items)
         self._introduce(session.config)
         while (order := self._rank.orders.get()) != ("finish",):
             _, name, next_name = order

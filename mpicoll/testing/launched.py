@@ -14,7 +14,7 @@ import pytest
 from mpicoll.errors import LaunchError
 from mpicoll.launching.startup import start_mpi
 from mpicoll.testing.plugin import RANK_PLUGIN, rank_count, time_limit
-from mpicoll.testing.rank import Rank, silence
+from mpicoll.testing.rank import Rank, load_kernels, silence
 from mpicoll.testing.referee import Message, Record, Referee
 from mpicoll.testing.reports import publish
 
@@ -83,6 +83,7 @@ class LaunchedSession:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        load_kernels(session.items)
         self._compare_collections(session)
         options = session.config.option
         if options.collectonly or (session.testsfailed and not options.continue_on_collection_errors):

@@ -43,7 +43,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> None:
     marked = any(item.get_closest_marker("ranks") for item in session.items)
-    if marked or any(map(_uses_our_comm, session.items)):
+    if marked or any(map(uses_our_comm, session.items)):
         _join_launch(session.config)
     if marked and not session.config.pluginmanager.has_plugin(RANK_PLUGIN):
         from mpicoll.testing.feeder import Feeder
@@ -95,7 +95,7 @@ def _counts(marker: pytest.Mark) -> list[int]:
     return [int(count) for count in marker.args]
 
 
-def _uses_our_comm(item: pytest.Item) -> bool:
+def uses_our_comm(item: pytest.Item) -> bool:
     """A suite may have a `comm` fixture of its own, which is no reason to start MPI."""
     if "comm" not in getattr(item, "fixturenames", ()):
         return False

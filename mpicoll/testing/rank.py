@@ -9,12 +9,14 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from typing import Any
 
 import pytest
 from _pytest.junitxml import LogXML
 from _pytest.runner import runtestprotocol
 
+from mpicoll.testing.plugin import uses_our_comm
 from mpicoll.testing.referee import Message
 from mpicoll.testing.reports import is_strict_xpass
 
@@ -150,6 +152,15 @@ class Rank:
             return stack, []
         out, err = capture.read_global_capture()
         return stack, [("Captured stdout", out), ("Captured stderr", err)]
+
+
+def load_kernels(items: list[pytest.Item]) -> None:
+    """A machine's first run compiles them, which is no fault of whichever test comes first."""
+    if any(map(uses_our_comm, items)):
+        with suppress(Exception):  # the fixture will meet it again, and report it
+            from mpicoll import native
+
+            native.why_unavailable()
 
 
 def silence(config: pytest.Config) -> None:

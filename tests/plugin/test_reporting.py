@@ -113,7 +113,7 @@ class TestOldStyle(unittest.TestCase):
 
 @both_ways
 def test_everyday_pytest_features(suite, tmp_path, launched):
-    run = suite(EVERYDAY, launched=launched)
+    run = suite(EVERYDAY, "-o", "ranks_grace=30", launched=launched)
     assert {name.replace("[2ranks]", ""): outcome for name, outcome in run.outcomes.items()} == {
         "test_passes[2ranks-3]": "passed",
         "test_passes[2ranks-4]": "passed",
