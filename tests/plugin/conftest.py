@@ -36,7 +36,7 @@ def suite(command, tmp_path):
     def run(source, *arguments, launched=None, with_mpi=True, **options):
         (tmp_path / "pytest.ini").write_text("[pytest]\nranks_grace = 1\njunit_logging = all\n")
         (tmp_path / "test_user.py").write_text("import os, time, pytest\n" + textwrap.dedent(source))
-        words = [sys.executable, "-m", "pytest", "--junitxml=report.xml", *arguments]
+        words = [sys.executable, "-m", "pytest", "--color=no", "--junitxml=report.xml", *arguments]
         if launched:
             words = find_launcher().command(launched, words + ["--with-mpi"] * with_mpi)
         done = command(*words, timeout=90, **options)
