@@ -154,6 +154,8 @@ class _OwnJob:
     def run(self, source: Any, output: Any) -> None:
         self._wire.group.agree(self._digest)
         self._wire.drive({0: self._steps(source, output)})
+        if self._wire.group.meter.on:
+            self._wire.group.meter.add("nccl", {})  # which does not say what it sent to whom
 
     def _steps(self, source: Any, output: Any) -> Iterator[None]:
         # Where a rank has only one of the two, NCCL does not touch the other.

@@ -17,10 +17,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import cupy
 import numpy as np
 
-from mpicoll.failure.waiting import GroupWait
 from mpicoll.gpu import runtime
 from mpicoll.transport.mpi import MPI
-from mpicoll.transport.wire import wait_until
 
 if TYPE_CHECKING:
     from mpicoll.transport.group import Group
@@ -111,7 +109,7 @@ class GpuWire:
             return finished or self._progress != before
 
         while not finished:
-            wait_until(advance, lambda: GroupWait(self.group), self.group.fabric.crowded)
+            self.group.wait(advance)
 
     def _until_stream_is_here(self) -> Waiting:
         yield from runtime.until_stream_is_here()

@@ -51,6 +51,16 @@ def test_weighted_means(comm, cupy, own_gpu):
 
 
 @pytest.mark.ranks(2)
+def test_a_trace_shows_what_ran(comm, cupy, transport):
+    x = cupy.ones(1000, np.float32)
+    with comm.trace() as trace:
+        comm.allreduce(x, algorithm="ring"), comm.allreduce(x)
+    ring, auto = trace.events
+    assert (ring.algorithm, ring.sent) == ("ring", {1 - comm.rank: 4000})
+    assert (auto.algorithm == "nccl") == (transport == "nccl")
+
+
+@pytest.mark.ranks(2)
 def test_a_submitted_call_follows_the_callers_gpu_and_stream(comm, cupy, transport):
     with cupy.cuda.Stream(non_blocking=True):
         x = cupy.zeros(1000, np.float32)

@@ -69,6 +69,38 @@ def test_a_receiver_without_cupy_is_an_error_on_all_ranks(job):
     assert job(source, env=WITH_STAND_IN).stdout.count("on rank 1: a GPU array needs CuPy") == 2
 
 
+@pytest.mark.parametrize("transport", ["auto", "staging"])
+def test_two_nodes(job, transport):
+    """MPICH deals the ranks round-robin to two pretended nodes, so neighbouring ranks share no node."""
+    source = """
+        import itertools
+        import os
+        import cupy
+        import numpy as np
+        import mpicoll as mc
+        from oracle import MOVEMENTS, REDUCTIONS, assert_same, expected, inputs
+        from mpicoll.payloads.devices import to_host
+        comm = mc.world()
+        if comm.local_size == comm.size:
+            raise SystemExit("one node")
+        del os.environ["MPI_LOCALRANKID"]  # the launcher sees one node
+        cupy.cuda.Device(0).use()
+        devices = comm.allgather(mc.bind_gpu()).tolist()
+        for collective, length in itertools.product(REDUCTIONS + MOVEMENTS, (5, 40_001)):
+            xs = inputs(comm.size, (length,), np.int8)
+            result = getattr(comm, collective)(cupy.asarray(xs[comm.rank]))
+            assert_same(to_host(result), expected(collective, xs, comm.rank))
+        if comm.rank == 0:
+            print(devices, comm.gpu_transport)
+    """
+    path = os.pathsep.join([WITH_STAND_IN["PYTHONPATH"], str(STAND_IN.parents[1])])
+    done = job(source, 4, env={"PYTHONPATH": path, "MPIR_CVAR_NUM_CLIQUES": 2, "MPICOLL_GPU_TRANSPORT": transport})
+    if "one node" in done.stderr:
+        pytest.skip("only MPICH can pretend to have two nodes")
+    assert done.stdout.startswith("[0, 0, 1, 1] staging"), done.stderr
+    assert transport != "auto" or "Duplicate GPU detected; ipc: the ranks are on several nodes" in done.stdout
+
+
 def test_the_benchmark_runs(command):
     benchmark = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
     words = ["-m", "mpicoll", "run", "--allow-root", "-n", 2, benchmark, "--max-bytes=4096", "--seconds=0.001"]
