@@ -19,6 +19,9 @@ __version__ = "0.1.0"
 _HOMES = {
     "Communicator": "communicator",
     "reduce_axis": "reduction.axis",
+    "prepare": "prepared",
+    "Ragged": "payloads.structured",
+    "SparseRows": "payloads.structured",
     "world": "communicator",
     "Tree": "algorithms.choice",
     "bind_gpu": "gpu.binding",
@@ -41,6 +44,9 @@ if TYPE_CHECKING:
     from mpicoll.communicator import Communicator as Communicator
     from mpicoll.communicator import world as world
     from mpicoll.gpu.binding import bind_gpu as bind_gpu
+    from mpicoll.payloads.structured import Ragged as Ragged
+    from mpicoll.payloads.structured import SparseRows as SparseRows
+    from mpicoll.prepared import prepare as prepare
     from mpicoll.reduction.axis import reduce_axis as reduce_axis
     from mpicoll.sharding.array import ShardedArray as ShardedArray
     from mpicoll.sharding.creation import arange as arange

@@ -81,7 +81,7 @@ class Background:
             args = copy.copy(args[0]), *args[1:]  # so that the caller may refill its bucket
         call = partial(function, *args, **kwargs)
         surroundings = [calling_from(locate().place), *_cuda_state()]
-        work = partial(contextvars.copy_context().run, self._run, future, [call], surroundings, started)
+        work = partial(contextvars.copy_context().run, partial(self._run, future, [call], surroundings, started))
         with self._changed:
             if self._thread is None and self._threads_allowed:
                 thread = threading.Thread(target=self._serve, name="mpicoll-submit", daemon=True)

@@ -27,6 +27,8 @@ class Call(NamedTuple):
     out: Any = None
     overlap: str = "none"
     detail: Hashable = None
+    planner: Callable[..., Plan] | None = None  # one that all ranks must use, whatever their own requests say
+    rehearsal: bool = False  # whether the call is only to be planned, with its plan for a result
 
     def option(self, name: str) -> Any:
         return dict(self.options)[name]
@@ -35,7 +37,7 @@ class Call(NamedTuple):
         options = [f"{name}={value!r}" for name, value in self.options if value is not None and value is not False]
         out = [f"out: {self.out}"] if self.out else []
         arguments = ", ".join([*([str(self.x)] if self.x else []), *options, *out])
-        return f"{self.name}({arguments})"
+        return f"prepare({self.name}, {arguments})" if self.rehearsal else f"{self.name}({arguments})"
 
 
 class Request(NamedTuple):
@@ -47,13 +49,19 @@ class Request(NamedTuple):
     out: Any = None
 
 
+def workspace_of(plan_or_job: Any) -> int:
+    """Its scratch memory in bytes, with that of the job that it runs."""
+    job = getattr(plan_or_job, "job", None)
+    return getattr(plan_or_job, "workspace_bytes", 0) + (workspace_of(job) if job else 0)
+
+
 def require_equal(what: str, values: Iterable[Any]) -> None:
     if len(set(values)) > 1:
         raise MismatchError(f"the ranks differ in {what}")
 
 
 def require_same_options(calls: list[Call]) -> None:
-    require_equal("which call they make", (call.name for call in calls))
+    require_equal("which call they make", ((call.name, call.rehearsal) for call in calls))
     for position, (name, _) in enumerate(calls[0].options):
         require_equal(name, (call.options[position] for call in calls))
 

@@ -11,6 +11,7 @@ from mpicoll.calls.description import Call
 from mpicoll.calls.refusal import failing_together
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
 from mpicoll.payloads.devices import namespace
+from mpicoll.payloads.foreign import OnOwnArrays
 from mpicoll.reduction.kernels import Kernel
 from mpicoll.reduction.ops import Fold
 from mpicoll.reduction.types import Form
@@ -20,6 +21,7 @@ from mpicoll.transport.task import Task
 
 def name_function(function: Fold) -> str:
     """What ranks compare, since a function cannot be sent. Lambdas all have one name, so theirs includes the line."""
+    function = function.function if isinstance(function, OnOwnArrays) else function
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
     code = getattr(function, "__code__", None)
     return f"function {name}" + (f" of line {code.co_firstlineno}" if code and name.endswith("<lambda>") else "")

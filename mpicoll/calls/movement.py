@@ -90,15 +90,19 @@ class _Planning:
         return ArrayPlan(job, dtype, shape, dtype, task.pattern.free_cut, axis, scalar, xp)
 
     def rows(self) -> tuple[list[int], tuple[int, ...], int, np.dtype]:
-        """Each rank's length along the axis, the other lengths, the axis, and the dtype of the concatenation."""
-        shapes = [call.x.shape or (1,) for call in self.calls]
-        require_equal("the number of dimensions", map(len, shapes))
-        axis = as_axis(self.axis, shapes[0])
-        require_equal(f"shape, apart from axis {axis}", (shape[:axis] + shape[axis + 1 :] for shape in shapes))
-        dtype = arrays.common_dtype([call.x for call in self.calls])
-        if dtype is None:
-            raise MismatchError("the ranks differ in dtype")
-        return [shape[axis] for shape in shapes], shapes[0][:axis] + shapes[0][axis + 1 :], axis, dtype
+        return joined_rows([call.x for call in self.calls], self.axis)
+
+
+def joined_rows(specs: list[ArraySpec], axis: int) -> tuple[list[int], tuple[int, ...], int, np.dtype]:
+    """Each rank's length along the axis, the other lengths, the axis, and the dtype of the concatenation."""
+    shapes = [spec.shape or (1,) for spec in specs]
+    require_equal("the number of dimensions", map(len, shapes))
+    axis = as_axis(axis, shapes[0])
+    require_equal(f"shape, apart from axis {axis}", (shape[:axis] + shape[axis + 1 :] for shape in shapes))
+    dtype = arrays.common_dtype(specs)
+    if dtype is None:
+        raise MismatchError("the ranks differ in dtype")
+    return [shape[axis] for shape in shapes], shapes[0][:axis] + shapes[0][axis + 1 :], axis, dtype
 
 
 def check_out_dtype(out: ArraySpec | None, dtype: np.dtype) -> None:

@@ -6,10 +6,12 @@ import numpy as np
 
 from mpicoll.calls.description import as_integer, as_rank, require_fit
 from mpicoll.calls.movement import check_out_dtype
-from mpicoll.calls.parcel_plan import fill, require_fillable
-from mpicoll.payloads import arrays, parcels
+from mpicoll.errors import ArgumentValueError
+from mpicoll.payloads import arrays, foreign, parcels, trees
 from mpicoll.payloads.arrays import ArraySpec
 from mpicoll.payloads.devices import GPU, device_of, namespace_for, to_host
+from mpicoll.payloads.filling import copy_into, filler
+from mpicoll.payloads.structured import Structured
 from mpicoll.transport.group import Group
 from mpicoll.transport.task import as_bytes
 
@@ -18,15 +20,15 @@ def send_and_receive(group: Group, x: Any, dest: Any, source: Any, tag: Any, out
     tag = as_integer("tag", tag)
     dest = None if dest is None else as_rank("dest", dest, group.size)
     source = None if source is None else as_rank("source", source, group.size)
-    output = None if source is None else arrays.as_output(out)
+    output = None if source is None or out is None else _as_output(out)
     group.meter.collective = "recv" if dest is None else "send" if source is None else "sendrecv"
     group.fabric.poll()
     group.check_in_step()
     if dest is None:
-        return None if source is None else _receive(group, source, tag, output)
+        return None if source is None else _receive(group, source, tag, output, out)
     requests = group.post.start_send(dest, tag, *_wrap(x, output))
     try:
-        value = None if source is None else _receive(group, source, tag, output)
+        value = None if source is None else _receive(group, source, tag, output, out)
     except (ValueError, TypeError):
         group.post.finish_send(dest, requests)  # so that the caller may change `x` again
         raise
@@ -34,37 +36,60 @@ def send_and_receive(group: Group, x: Any, dest: Any, source: Any, tag: Any, out
     return value
 
 
-def _wrap(x: Any, output: np.ndarray | None) -> tuple[tuple[Any, ...] | None, np.ndarray]:
-    array = arrays.as_array(x)
+def _as_output(out: Any) -> Any:
+    if type(out) is not np.ndarray:
+        if trees.is_tree(out):
+            return trees.flatten(out, written=True)
+        if isinstance(out, Structured):
+            return out
+        out = foreign.unwrap(out, written=True)[0]
+    return arrays.as_output(out)
+
+
+def _wrap(x: Any, output: Any) -> tuple[Any, ...]:
+    """A message's description, its payload, and any further segments with their places."""
+    view, library = (x, None) if type(x) is np.ndarray else foreign.unwrap_to_send(x)
+    array, is_composite = arrays.as_array(view), isinstance(output, trees.Leaves | Structured)
     if array is None or array.dtype.hasobject:
-        return None, parcels.pack([x])[0]
+        parcel = parcels.pack(x)
+        if output is not None and len(parcel) > 1:  # which may be filled while these are still being read
+            return None, parcels.join(parcel)
+        return None, parcel[0], list(zip(parcels.starts_of(map(len, parcel))[1:], parcel[1:], strict=False))
     device, array = device_of(array), to_host(array)  # a GPU transport would need all ranks to start it
-    if not array.flags.c_contiguous or arrays.overlap(array, output) != "none":
+    if not array.flags.c_contiguous or is_composite or arrays.overlap(array, output) != "none":
         array = array.copy()
     # A dtype's name pickles far faster than the dtype.
     dtype = array.dtype.str if array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1 else array.dtype
-    return (array.shape, dtype, isinstance(x, arrays.SCALAR_TYPES), device), as_bytes(array)
+    return (array.shape, dtype, isinstance(x, arrays.SCALAR_TYPES), device, library), as_bytes(array)
 
 
-def _receive(group: Group, source: int, tag: int, out: np.ndarray | None) -> Any:
-    """If `out` does not fit, the message stays where it is, for the next `recv`."""
+def _receive(group: Group, source: int, tag: int, output: Any, out: Any) -> Any:
+    """`output` is `out`, as `_as_output` sees it. If it does not fit, the message stays, for the next `recv`."""
     letter = group.post.next_letter(source, tag)
+    is_composite = isinstance(output, trees.Leaves | Structured)
     if letter.description is None:
-        packed = np.empty(letter.payload_bytes, np.uint8)
-        group.post.fetch(source, letter, packed)
-        (value,) = parcels.unpack(packed)
-        require_fillable(out, value)
+        landing = np.empty(letter.payload_bytes, np.uint8)
+        group.post.fetch(source, letter, landing)
+        fill = filler(output if is_composite else out, parcels.unpack(landing))
         group.post.remove(source, letter)
-        return fill(out, value)
-    shape, dtype, scalar, device = letter.description
+        return fill()
+    shape, dtype, scalar, device, library = letter.description
     dtype = np.dtype(dtype)
-    if out is not None:
-        require_fit(ArraySpec(out.shape, out.dtype), shape)
-        check_out_dtype(ArraySpec(out.shape, out.dtype), dtype)
+    if is_composite:
+        raise ArgumentValueError(f"out is a {type(out).__name__}, but what arrives is {ArraySpec(shape, dtype)}")
+    if output is not None:
+        require_fit(ArraySpec(output.shape, output.dtype), shape)
+        check_out_dtype(ArraySpec(output.shape, output.dtype), dtype)
     elif device == GPU:
-        out = namespace_for(GPU).empty(shape, dtype)
-    ready = isinstance(out, np.ndarray) and out.flags.c_contiguous and out.dtype == dtype
-    value = out if ready and out is not None else np.empty(shape, dtype)
+        out = output = namespace_for(GPU).empty(shape, dtype)
+    elif library:
+        foreign.maker(library)  # which fails now if the library is missing
+    ready = isinstance(output, np.ndarray) and output.flags.c_contiguous and output.dtype == dtype
+    value = output if ready else np.empty(shape, dtype)
     group.post.fetch(source, letter, as_bytes(value))
     group.post.remove(source, letter)
-    return value if ready else fill(out, value[()] if scalar else value)
+    if output is None:
+        return value[()] if scalar else foreign.from_numpy(value, library)
+    if not ready:
+        copy_into(output, value)
+    return out

@@ -22,6 +22,7 @@ _MOST_PLANS = 1024
 _REFUSED = b""
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
+_sessions: dict[Group, "Session"] = {}
 
 
 def _keep(cache: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:
@@ -29,6 +30,19 @@ def _keep(cache: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:
         del cache[next(iter(cache))]
     cache[key] = value
     return value
+
+
+def inner_calls(group: Group) -> Callable[..., Any]:
+    """`inner(describe, *arguments)`, by which a plan that has agreed makes further calls. An error there ends it."""
+    return _sessions[group]._perform_inner
+
+
+def _rehearsal(group: Group, plan: Plan, digest: int) -> Plan:
+    def rehearse(x: None, out: None) -> Plan:
+        group.agree(digest)
+        return plan
+
+    return rehearse
 
 
 class Session:
@@ -40,6 +54,7 @@ class Session:
         self._plans: dict[int, Plan] = {}
         self._recording: Recording | None = None
         self.background = Background(group, threads_allowed=self._only_thread is None)
+        _sessions[group] = self
 
     def __enter__(self) -> None:
         """Take the group for one call."""
@@ -145,12 +160,21 @@ class Session:
             return self._plans[digest]
         distinct = {pickled: pickle.loads(pickled) for pickled in set(pickles)}
         require_same_options(list(distinct.values()))
-        return _keep(self._plans, digest, request.planner(self.group, [distinct[one] for one in pickles], digest))
+        planner = next((call.planner for call in distinct.values() if call.planner), request.planner)
+        plan = planner(self.group, [distinct[one] for one in pickles], digest)
+        return _keep(self._plans, digest, _rehearsal(self.group, plan, digest) if request.call.rehearsal else plan)
+
+    def _perform_inner(self, describe: Callable[..., Request], *arguments: Any) -> Any:
+        outcome = self._carry_out(describe, arguments, disagreed=False)
+        if isinstance(outcome, Exception):
+            raise Finished(outcome)
+        return outcome[0]
 
     def release(self) -> None:
         self.background.stop()
         if self._lock.locked() or (self.group.local and self.group.local.words[BUSY]):
             return self.group.shut("it has been closed")  # another thread is still using its memory
         self.group.release()
+        _sessions.pop(self.group, None)
         self._guesses.clear()
         self._plans.clear()

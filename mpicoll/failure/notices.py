@@ -57,6 +57,7 @@ class Letter:
     payload_bytes: int
     enclosed: bytes = b""
     payload_tag: int | None = None
+    spans: list[tuple[int, int]] | None = None  # where its segments go, if it comes in several
     arrival: Any = None  # where the receiver is putting that payload, and its requests
 
 

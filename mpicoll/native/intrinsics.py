@@ -146,3 +146,8 @@ array_at = record_at(
     )
 )
 C_CONTIGUOUS, WRITEABLE = 0x1, 0x400
+
+# The heads of a list, and of a NumPy 2 dtype.
+_OBJECT = ("head", f"S{object.__basicsize__}")
+list_at = record_at(np.dtype([_OBJECT, ("length", np.int64), ("items", np.int64)], align=True))
+dtype_at = record_at(np.dtype([_OBJECT, ("scalar_type_to_flags", "S24"), ("itemsize", np.int64)], align=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,26 +22,33 @@ _LONGEST_MESSAGE = 1 << 30
 _payload_tags = itertools.cycle(PAYLOAD_TAGS)
 
 
-def _parts(payload: np.ndarray) -> list[np.ndarray]:
-    return [payload[start : start + _LONGEST_MESSAGE] for start in range(0, len(payload), _LONGEST_MESSAGE)]
+def _parts(*segments: np.ndarray) -> list[np.ndarray]:
+    return [one[start : start + _LONGEST_MESSAGE] for one in segments for start in range(0, len(one), _LONGEST_MESSAGE)]
 
 
 class Post:
     def __init__(self, group: Group) -> None:
         self._group, self._fabric = group, group.fabric
 
-    def start_send(self, dest: int, tag: int, description: Any, payload: np.ndarray) -> list[MPI.Request]:
+    def start_send(
+        self, dest: int, tag: int, description: Any, payload: np.ndarray, more: Sequence[tuple[int, np.ndarray]] = ()
+    ) -> list[MPI.Request]:
+        """`more` are further segments of the payload, each with its place in the receiver's buffer."""
         group, peer = self._group, self._group.members[dest]
         letter = Letter(group.context, tag, guards_over(group), description, len(payload))
         if group.meter.on:
-            group.meter.add("direct", {dest: len(payload)})
-        if len(payload) <= _ENCLOSED_BYTES:
+            group.meter.add("direct", {dest: len(payload) + sum(len(segment) for _, segment in more)})
+        if more:
+            letter.spans = [(0, len(payload)), *((start, start + len(segment)) for start, segment in more)]
+            letter.payload_bytes = letter.spans[-1][1]
+        elif len(payload) <= _ENCLOSED_BYTES:
             letter.enclosed = payload.tobytes()
             return [self._fabric.post(peer, letter)]
         # A synchronous send ends only once it is matched, so its tag is then free to be used again.
         letter.payload_tag = next(_payload_tags)
         announcement = self._fabric.post(peer, letter)
-        requests = [self._fabric.comm.Issend(part, peer, letter.payload_tag) for part in _parts(payload)]
+        parts = _parts(payload, *(segment for _, segment in more))
+        requests = [self._fabric.comm.Issend(part, peer, letter.payload_tag) for part in parts]
         self._fabric.abandon(*requests)
         return [announcement, *requests]
 
@@ -72,7 +79,8 @@ class Post:
             del letters[key]
 
     def _accept(self, peer: int, letter: Letter, landing: np.ndarray) -> tuple[np.ndarray, list[MPI.Request]]:
-        requests = [self._fabric.comm.Irecv(part, peer, letter.payload_tag or 0) for part in _parts(landing)]
+        parts = _parts(*(landing[start:stop] for start, stop in letter.spans or [(0, len(landing))]))
+        requests = [self._fabric.comm.Irecv(part, peer, letter.payload_tag or 0) for part in parts]
         self._fabric.abandon(*requests)
         letter.arrival = landing, requests
         return letter.arrival

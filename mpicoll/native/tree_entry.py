@@ -1,0 +1,137 @@
+"""Built-ins that work on a whole list of arrays. Compiled by Numba, when a tree is first seen.
+
+`reduce_leaves` is the driver's sliced reduction, reading and writing each leaf where it lies. So the node's shared
+buffers are the only fused ones, and nothing is packed beforehand or unpacked afterwards.
+"""
+
+from typing import Any
+
+import numba
+
+from mpicoll.native import intrinsics as raw
+from mpicoll.native.driver import _buffer, _copy
+from mpicoll.native.flags import acquire_gil, meet, release_gil
+from mpicoll.native.intrinsics import array_at, compiled
+from mpicoll.native.layout import AGREED, FAILED, NODE
+from mpicoll.native.tree_layout import CUT, TREE_JOB
+
+_CUT_BYTES = CUT.itemsize
+_BYTES_WORTH_THE_GIL = 1 << 16
+node_at, job_at, cut_at = raw.record_at(NODE), raw.record_at(TREE_JOB), raw.record_at(CUT)
+_builtin = numba.cfunc("int64(int64, int64, int64)", **raw.OPTIONS)
+
+
+@compiled
+def _mix(state: int, word: int) -> int:
+    state = (state ^ word) * 0x2545F4914F6CDD1D
+    return state ^ ((state >> 32) & 0xFFFFFFFF)
+
+
+@_builtin
+def survey(state: int, arguments: int, count: int) -> int:
+    """`survey(leaves, bounds)`: fills in each leaf's addresses, and returns a hash of all else about them.
+
+    Returns 0 unless every leaf is of the type that `state` holds.
+    """
+    leaves, bounds = raw.list_at(raw.load(arguments)), array_at(raw.load(arguments + 8)).data
+    signature = 1
+    for index in range(leaves.length):
+        leaf = array_at(raw.load(leaves.items + 8 * index))
+        if leaf.type != raw.load(array_at(state).data):
+            return raw.new_integer(0)
+        signature = _mix(_mix(signature, leaf.dtype), (leaf.ndim << 16) | (leaf.flags & raw.WRITEABLE))
+        low, high, empty = leaf.data, leaf.data + raw.dtype_at(leaf.dtype).itemsize, False
+        for axis in range(leaf.ndim):
+            length, stride = raw.load(leaf.shape + 8 * axis), raw.load(leaf.strides + 8 * axis)
+            signature = _mix(_mix(signature, length), stride)
+            low, high = low + min(0, (length - 1) * stride), high + max(0, (length - 1) * stride)
+            empty |= length == 0
+        raw.store(bounds + 16 * index, 0 if empty else low)
+        raw.store(bounds + 16 * index + 8, 0 if empty else high)
+    return raw.new_integer(signature | 1)
+
+
+@compiled
+def _cuts(job: Any, piece: int) -> range:
+    return range(raw.load(job.pieces + 8 * piece), raw.load(job.pieces + 8 * piece + 8), _CUT_BYTES)
+
+
+@compiled
+def _in_leaf(leaves: int, cut: Any, itemsize: int) -> int:
+    return array_at(raw.load(leaves + 8 * cut.leaf)).data + cut.start * itemsize
+
+
+@compiled
+def _result_place(node: Any, job: Any, cut: Any, owner: int, step: int) -> int:
+    """As in the driver: between two ranks, a result goes over the operand that it came from."""
+    over_operand = node.size == 2 and cut.source_size == cut.output_size
+    buffer = _buffer(job, 1 - owner, step) if over_operand else _buffer(job, owner, step + 1)
+    return buffer + owner * job.slice_bytes + cut.place
+
+
+@compiled
+def _publish(node: Any, job: Any, index: int, peer: int, sources: int) -> None:
+    place = _buffer(job, node.rank, node.step + 1) + peer * job.slice_bytes
+    for entry in _cuts(job, index * node.size + peer):
+        cut = cut_at(entry)
+        _copy(node, _in_leaf(sources, cut, cut.source_size), place + cut.place, cut.count * cut.source_size)
+
+
+@compiled
+def _combine(node: Any, job: Any, index: int, sources: int, outputs: int) -> None:
+    for entry in _cuts(job, index * node.size + node.rank):
+        cut = cut_at(entry)
+        for rank in range(node.size):
+            raw.store(
+                node.addresses + 8 * rank, _buffer(job, rank, node.step) + node.rank * job.slice_bytes + cut.place
+            )
+        raw.store(node.addresses + 8 * node.rank, _in_leaf(sources, cut, cut.source_size))
+        targets = node.addresses + 8 * node.size
+        if job.shares:
+            raw.store(targets, _result_place(node, job, cut, node.rank, node.step))
+            targets += 8
+        if job.collects:
+            raw.store(targets, _in_leaf(outputs, cut, cut.output_size))
+        raw.call_kernel(cut.kernel, node.addresses, cut.count)
+
+
+@compiled
+def _collect(node: Any, job: Any, index: int, peer: int, outputs: int) -> None:
+    for entry in _cuts(job, index * node.size + peer):
+        cut = cut_at(entry)
+        place = _result_place(node, job, cut, peer, node.step - 1)
+        _copy(node, place, _in_leaf(outputs, cut, cut.output_size), cut.count * cut.output_size)
+
+
+@compiled
+def _reduce(node: Any, job: Any, sources: int, outputs: int) -> int:
+    """A pipeline: pieces i go in before step i, are reduced after it, and come out after step i + 1."""
+    for index in range(job.steps + 1):
+        for peer in range(node.size):
+            if peer != node.rank and index < job.steps:
+                _publish(node, job, index, peer, sources)
+        outcome = meet(node, job.digest)
+        if outcome != AGREED:
+            return outcome
+        if index < job.steps:
+            _combine(node, job, index, sources, outputs)
+        for peer in range(node.size):
+            if peer != node.rank and index > 0 and job.collects:
+                _collect(node, job, index - 1, peer, outputs)
+    return AGREED
+
+
+@_builtin
+def reduce_leaves(state: int, arguments: int, count: int) -> int:
+    """`reduce_leaves(job, sources, outputs)`, on lists of contiguous arrays that nobody else has: AGREED or not."""
+    node, job = node_at(array_at(state).data), job_at(array_at(raw.load(arguments)).data)
+    sources, outputs = raw.list_at(raw.load(arguments + 8)).items, raw.list_at(raw.load(arguments + 16)).items
+    node.rounds += 1
+    if job.bytes > _BYTES_WORTH_THE_GIL:
+        release_gil(node)
+    outcome = _reduce(node, job, sources, outputs)
+    acquire_gil(node)
+    return 0 if outcome == FAILED else raw.new_integer(outcome)
+
+
+EXPORTS = {"survey": survey, "reduce_leaves": reduce_leaves}

@@ -1,0 +1,79 @@
+"""Where a tree's leaves lie in memory, and what must be copied so that an `out` may overlap them in any way."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpicoll import native
+from mpicoll.errors import ArgumentValueError
+from mpicoll.payloads.devices import address
+
+_NDARRAY = np.array(id(np.ndarray), np.int64)
+
+
+class Survey(NamedTuple):
+    signature: int  # a hash of the leaves' dtypes, shapes, strides and flags
+    bounds: np.ndarray  # for each leaf, its lowest address, and that after its highest
+
+
+@cache
+def compiled(name: str) -> int | None:
+    """The address of a function of `native/tree_entry.py`, if this process can have it."""
+    if native.why_unavailable():
+        return None
+    from mpicoll.native import jit
+
+    return jit.load_cached("mpicoll.native.tree_entry")[name]
+
+
+@cache
+def _compiled_survey() -> Callable[..., int] | None:
+    from mpicoll.native.cpython import make_builtin
+
+    function = compiled("survey")
+    return make_builtin("survey", function, _NDARRAY) if function else None
+
+
+def survey(items: list[Any]) -> Survey | None:
+    """None unless all are plain NumPy arrays and there is compiled code to look at them."""
+    function, bounds = _compiled_survey(), np.empty((len(items), 2), np.int64)
+    signature = function(items, bounds) if function else 0
+    return Survey(signature, bounds) if signature else None
+
+
+def _bounds_of(item: Any) -> tuple[int, int]:
+    if not (hasattr(item, "strides") and item.size):
+        return 0, 0
+    reaches, start = [(length - 1) * step for length, step in zip(item.shape, item.strides, strict=True)], address(item)
+    return start + sum(min(0, reach) for reach in reaches), start + sum(
+        max(0, reach) for reach in reaches
+    ) + item.itemsize
+
+
+def bounds_of(items: Sequence[Any], found: Survey | None) -> np.ndarray:
+    return found.bounds if found else np.array([_bounds_of(item) for item in items], np.int64).reshape(-1, 2)
+
+
+def endangered(sources: np.ndarray, targets: np.ndarray, alike: np.ndarray) -> list[int]:
+    """The sources that some target overlaps, given their bounds. It is safe for a source to be its own target exactly,
+    which equal bounds show where the two are `alike`: contiguous, and of one shape.
+    """
+    begun = np.searchsorted(np.sort(targets[:, 0]), sources[:, 1], "left")
+    ended = np.searchsorted(np.sort(targets[:, 1]), sources[:, 0], "right")
+    return np.flatnonzero(begun - ended > (alike & (sources == targets).all(axis=1))).tolist()
+
+
+def require_distinct(names: Sequence[str], targets: np.ndarray, dense: np.ndarray, sources: np.ndarray | None) -> None:
+    """Two results cannot share memory, unless they are tied: one array in the output, and one in the input too."""
+    order = np.flatnonzero(dense & (targets[:, 1] > targets[:, 0]))
+    order = order[np.argsort(targets[order, 0], kind="stable")]
+    left, right = order[:-1], order[1:]
+    tied = (targets[left] == targets[right]).all(axis=1)
+    if sources is not None:
+        tied &= (sources[left] == sources[right]).all(axis=1)
+        # Views of one buffer, such as the whole and a part, stay views of one another in place.
+        tied |= (sources[left] == targets[left]).all(axis=1) & (sources[right] == targets[right]).all(axis=1)
+    for pair in np.flatnonzero((targets[right, 0] < targets[left, 1]) & ~tied)[:1]:
+        raise ArgumentValueError(f"leaves {names[left[pair]]} and {names[right[pair]]} of out share memory")

@@ -1,0 +1,241 @@
+"""Dicts, lists and tuples of arrays: their leaves, in an order that all ranks share, and a description of them."""
+
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpicoll.errors import ArgumentTypeError, Error
+from mpicoll.payloads import arrays, foreign
+from mpicoll.payloads.devices import on_gpu
+from mpicoll.payloads.leaf_memory import Survey, survey
+from mpicoll.payloads.structured import Structured
+
+CONTAINERS = (dict, list, tuple)
+_MOST_KEPT = 256
+
+
+class Outline(NamedTuple):
+    """A structure. Ranks match dicts by key, whatever their class or order."""
+
+    names: tuple[str, ...]  # of the leaves, such as `['layer'][0]`
+    containers: tuple[tuple[str, str], ...]  # each one's name and kind
+    order: tuple[int, ...] | None  # each leaf's place in optree's order, where that is another
+
+
+def _walk(treespec: Any, name: str, first: int) -> Iterator[tuple[str, str | int]]:
+    """Each container's name and kind, and each leaf's name and place."""
+    if treespec.is_leaf():
+        yield name, first
+        return
+    kind, entries = treespec.type, []
+    fields = getattr(kind, "_fields", None)
+    yield (
+        name,
+        "None" if kind is type(None) else next((one for one in CONTAINERS if issubclass(kind, one)), kind).__name__,
+    )
+    for entry, child in zip(treespec.entries(), treespec.children(), strict=True):
+        key = entry.item() if isinstance(entry, np.generic) else entry
+        entries.append((f"{name}.{fields[key]}" if fields else f"{name}[{key!r}]", key, child, first))
+        first += child.num_leaves
+    if issubclass(kind, dict):
+        entries.sort(key=lambda row: (type(row[1]).__name__, row[1] if type(row[1]) in (str, int) else row[0]))
+    for child_name, _, child, place in entries:
+        yield from _walk(child, child_name, place)
+
+
+@lru_cache(maxsize=_MOST_KEPT)
+def outline_of(treespec: Any) -> Outline:
+    nodes = list(_walk(treespec, "", 0))
+    order = tuple(place for _, place in nodes if isinstance(place, int))
+    return Outline(
+        tuple(name for name, place in nodes if isinstance(place, int)),
+        tuple((name, kind) for name, kind in nodes if isinstance(kind, str)),
+        None if order == tuple(range(len(order))) else order,
+    )
+
+
+def rebuild(treespec: Any, outline: Outline, items: Sequence[Any]) -> Any:
+    if outline.order:
+        placed: list[Any] = [None] * len(items)
+        for place, item in zip(outline.order, items, strict=True):
+            placed[place] = item
+        items = placed
+    return treespec.unflatten(items)
+
+
+class TreeSpec:
+    """What other ranks are told about a tree. Its hash is kept, since every call looks it up."""
+
+    def __init__(
+        self, names: tuple[str, ...], containers: tuple[tuple[str, str], ...], leaves: tuple[Any, ...]
+    ) -> None:
+        self.names, self.containers = names, containers
+        self.leaves = leaves  # an ArraySpec, a StructuredSpec, or what else the leaf is, in words
+        self._fields = names, containers, leaves
+        self._hash = hash(self._fields)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TreeSpec) and self._fields == other._fields
+
+    def __reduce__(self) -> Any:
+        return TreeSpec, self._fields
+
+    def __str__(self) -> str:
+        return f"a {self.containers[0][1]} of {len(self.names)} {'leaf' if len(self.names) == 1 else 'leaves'}"
+
+    def difference(self, other: "TreeSpec", this: str, that: str) -> str | None:
+        """The first way in which the structures differ, given what to call each."""
+        if (self.names, self.containers) == (other.names, other.containers):
+            return None
+        mine, theirs = (
+            dict.fromkeys(spec.names, "a leaf") | {name: f"a {kind}" for name, kind in spec.containers}
+            for spec in (self, other)
+        )
+        place = next(
+            (name for name in (*self.names, *other.names, *mine, *theirs) if mine.get(name) != theirs.get(name)), ""
+        )
+        if mine[""] != theirs[""]:
+            place = ""
+        found = [spec.get(place, "nothing").replace("a None", "None") for spec in (mine, theirs)]
+        return f"at {place or 'the top'}, {this} has {found[0]} and {that} has {found[1]}"
+
+
+class Leaves(NamedTuple):
+    """A tree taken apart. Arrays of other libraries are seen as NumPy's, and scalars as 0-d arrays."""
+
+    tree: Any
+    treespec: Any
+    outline: Outline
+    items: list[Any]
+    libraries: tuple[str | None, ...] | None
+    spec: TreeSpec
+    survey: Survey | None  # if all items are NumPy arrays, and Numba is at hand
+
+
+def is_tree(value: Any) -> bool:
+    """Unlike a dict, list or tuple of a class that optree does not know, which is a leaf."""
+    if type(value) in CONTAINERS or not isinstance(value, CONTAINERS):
+        return type(value) in CONTAINERS
+    import optree
+
+    return not optree.tree_is_leaf(value)  # type: ignore[arg-type]
+
+
+def is_buffer(value: Any) -> bool:
+    if type(value) is not np.ndarray:
+        value = foreign.unwrap_to_send(value)[0]
+    return on_gpu(value) or (type(value) is np.ndarray and not value.dtype.hasobject)
+
+
+def holds_only_buffers(tree: Any) -> bool:
+    import optree
+
+    try:
+        leaves = iter(optree.tree_iter(tree))
+        return is_buffer(next(leaves, None)) and all(map(is_buffer, leaves))
+    except RecursionError:  # it holds itself, which pickle can deal with
+        return False
+
+
+_flat: dict[tuple[type, Any], tuple[Any, Outline]] = {}
+_specs: dict[tuple[Any, ...], tuple[TreeSpec, object]] = {}
+
+
+def _keep(cache: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(cache) >= _MOST_KEPT:
+        cache.clear()
+    cache[key] = value
+
+
+def _split(tree: Any, like: Leaves | None) -> tuple[Any, Outline, list[Any]]:
+    """Following a known structure takes a sixth of the time of finding one."""
+    kind = type(tree)
+    key = kind, tuple(tree) if kind in (dict, OrderedDict) else len(tree) if kind in (list, tuple) else None
+    if known := (like.treespec, like.outline) if like else _flat.get(key):
+        try:
+            items = known[0].flatten_up_to(tree)
+        except ValueError:
+            pass
+        else:
+            if all(hasattr(kind, "__dlpack__") for kind in set(map(type, items))):
+                return *known, items
+    import optree
+
+    items, treespec = optree.tree_flatten(tree)
+    outline = outline_of(treespec)
+    if len(outline.containers) == 1 and key[1] is not None:
+        _keep(_flat, key, (treespec, outline))
+    return treespec, outline, items
+
+
+def flatten(tree: Any, written: bool = False, reduced: bool = False, like: Leaves | None = None) -> Leaves:
+    """`written` is for an `out`, which is probably `like` the input. `reduced` asks for what a reduction compares."""
+    treespec, outline, items = _split(tree, like)
+    if outline.order:
+        items = [items[place] for place in outline.order]
+    libraries, found = None, survey(items)
+    if found is None and any(each := tuple(map(foreign.library_of, items))):
+        libraries = each
+        items = _each_leaf(outline, lambda item, by: foreign.to_numpy(item, by, written) if by else item, items, each)
+        found = survey(items)
+    key = id(outline), written, found and found.signature
+    if found and key in _specs:
+        return Leaves(tree, treespec, outline, items, libraries, _specs[key][0], found)
+    described = _each_leaf(outline, lambda item: _describe(item, written, reduced), items)
+    spec = TreeSpec(outline.names, outline.containers, tuple(spec for _, spec in described))
+    if found:  # the key holds these objects' addresses, which must not pass to others
+        _keep(_specs, key, (spec, (outline, [item.dtype for item in items])))
+    return Leaves(tree, treespec, outline, [item for item, _ in described], libraries, spec, found)
+
+
+def blueprint(leaves: Leaves) -> bytes:
+    """What a rank that passed no tree needs to build one like this."""
+    try:
+        return pickle.dumps((leaves.treespec, leaves.libraries))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise ArgumentTypeError(f"cannot send the structure of this {type(leaves.tree).__name__}: {error}") from error
+
+
+def read_blueprint(pickled: bytes) -> tuple[Any, Outline, tuple[str | None, ...] | None]:
+    treespec, libraries = pickle.loads(pickled)
+    for library in set(libraries or ()) - {None}:
+        foreign.maker(library)  # which fails now if the library is missing
+    return treespec, outline_of(treespec), libraries
+
+
+def _each_leaf(outline: Outline, action: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+    done: list[Any] = []
+    try:
+        done.extend(map(action, *columns))
+    except Error as error:
+        raise at_leaf(outline.names[len(done)], error) from None
+    return done
+
+
+def at_leaf(name: str, error: Error) -> Error:
+    return type(error)(f"at leaf {name}: {error}")
+
+
+def _describe(item: Any, written: bool, reduced: bool) -> tuple[Any, Any]:
+    if isinstance(item, Structured):
+        return item, item._describe(reduced and not written)
+    scalar = isinstance(item, arrays.SCALAR_TYPES)
+    array = None if written and scalar else arrays.as_array(item)
+    if array is None:
+        return item, f"a {type(item).__name__}"
+    if written:
+        arrays.as_output(array)
+    return array, arrays.describe(array, scalar)._replace(shared=None)
+
+
+def require_arrays(spec: TreeSpec, what: str) -> None:
+    for name, leaf in zip(spec.names, spec.leaves, strict=True):
+        if isinstance(leaf, str):
+            raise ArgumentTypeError(f"{what} must hold only arrays, but leaf {name} is {leaf}")
