@@ -8,9 +8,10 @@ import numpy as np
 
 from mpicoll.calls import replay
 from mpicoll.calls.composite import describe_any
-from mpicoll.calls.description import Request, workspace_of
+from mpicoll.calls.description import Request
 from mpicoll.calls.movement import describe_movement
 from mpicoll.calls.reductions import describe_reduction
+from mpicoll.calls.workspace import workspace_of
 from mpicoll.communicator import Communicator
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
 from mpicoll.payloads import arrays
@@ -50,7 +51,7 @@ def prepare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return call(x, out, weight)
 
     step.__code__ = step.__code__.replace(co_name=name)  # which error messages name
-    vars(step).update(workspace_bytes=workspace_of(plan), __self__=comm)
+    vars(step).update(workspace_bytes=workspace_of(plan, prepared.example), __self__=comm)
     return step
 
 
@@ -75,7 +76,7 @@ class _Prepared:
         self._options = tuple(tuple(option) if isinstance(option, list) else option for option in options)
         x, out, library = replay.viewed(x, out, options[0])
         request = self._request(group, x, out, library, self._options)
-        self._example = request.call.x
+        self.example = request.call
         return Request(request.call._replace(rehearsal=True), request.planner)
 
     def call(self, x: Any, out: Any, weight: Any) -> Any:
@@ -98,7 +99,7 @@ class _Prepared:
         request = self._request(
             group, x, out, library, self._options if weight is None else (*self._options[:-1], weight)
         )
-        if difference := _difference(self._example, request.call.x):
+        if difference := _difference(self.example.x, request.call.x):
             raise ArgumentValueError(f"{self._name} was prepared for {difference}")
         if layout and request.x is x and request.out is out and len(self._known) < _MOST_LAYOUTS:
             self._known[layout] = request._replace(x=None, out=None)

@@ -75,6 +75,7 @@ class SlabPlan:
             axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) * itemsize <= max(_SLAB_BYTES, itemsize)
         )
         self._rows = max(1, _SLAB_BYTES // (prod(shape[self._axis + 1 :]) * itemsize))
+        self.slab_size = self._rows * prod(shape[self._axis + 1 :])
         heights = {min(self._rows, shape[self._axis]), shape[self._axis] % self._rows} - {0}
         self._plans = {rows: plan_for((rows, *shape[self._axis + 1 :])) for rows in heights}
 

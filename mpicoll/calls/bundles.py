@@ -49,7 +49,7 @@ class Bundle:
                 pieces.append((slice(start, start + prod(shape)), shape))
             self._arriving += sum(map(prod, shapes(sender, 0)))
         self._packed = self._width * (group.size if self._deals else 1)
-        self.workspace_bytes = self._packed * self._source.itemsize + self._arriving * self._dtype.itemsize
+        self.scratch_bytes = self._packed * self._source.itemsize + self._arriving * self._dtype.itemsize
 
     def allocate(self, results: list[Any]) -> None:
         """Room for results that are joined from several ranks' parts. Any other is a view of what arrives."""

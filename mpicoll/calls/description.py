@@ -49,12 +49,6 @@ class Request(NamedTuple):
     out: Any = None
 
 
-def workspace_of(plan_or_job: Any) -> int:
-    """Its scratch memory in bytes, with that of the job that it runs."""
-    job = getattr(plan_or_job, "job", None)
-    return getattr(plan_or_job, "workspace_bytes", 0) + (workspace_of(job) if job else 0)
-
-
 def require_equal(what: str, values: Iterable[Any]) -> None:
     if len(set(values)) > 1:
         raise MismatchError(f"the ranks differ in {what}")

@@ -126,7 +126,8 @@ def _directly(group: Group, call: Call, sizes: list[int], digest: int) -> Plan:
             np.array([(len(parcel[0]), parcels.size_of(parcel)) for parcel in packed], np.int64) if packed else None
         )
         arriving = np.empty((len(senders), 2), np.int64)
-        announce.run(labels, arriving)
+        with group.meter.without_traffic():
+            announce.run(labels, arriving)
         with failing_together(group, call):
             landings = {
                 sender: parcels.join(packed[rank]) if packed and sender == rank else np.empty(total, np.uint8)
@@ -138,6 +139,8 @@ def _directly(group: Group, call: Call, sizes: list[int], digest: int) -> Plan:
         # Starting from the next rank spreads the senders over the receivers.
         outgoing = {peer % size: packed[peer % size] for peer in range(rank + 1, rank + size)} if packed else {}
         group.wire.drive({_LANE: _exchange(group, outgoing, heads, landings)})
+        if group.meter.on:
+            group.meter.add("direct", {peer: sum(map(len, parcel)) for peer, parcel in outgoing.items()})
         return list(landings.values())
 
     return move

@@ -165,7 +165,9 @@ class Session:
         return _keep(self._plans, digest, _rehearsal(self.group, plan, digest) if request.call.rehearsal else plan)
 
     def _perform_inner(self, describe: Callable[..., Request], *arguments: Any) -> Any:
+        name = self.group.meter.collective
         outcome = self._carry_out(describe, arguments, disagreed=False)
+        self.group.meter.collective = name
         if isinstance(outcome, Exception):
             raise Finished(outcome)
         return outcome[0]

@@ -28,6 +28,7 @@ from mpicoll.transport.group import Group
 
 def plan_tree(group: Group, calls: list[Call], digest: int) -> Plan:
     leaves = judge_leaves(group, calls, digest)
+    leaf_memory.load_compiled()
     job = _node_job(group, calls[0], leaves, digest)
     return _InPlacePlan(group, calls, leaves, job) if job else _BundledPlan(group, calls, leaves, digest)
 
@@ -87,13 +88,13 @@ def _node_job(group: Group, call: Call, leaves: list[Leaf], digest: int) -> Any:
     from mpicoll.transport.tree_job import TreeJob
 
     counted = [(leaf.size, combiners[leaf.reduction]) for leaf in leaves if leaf.reduction]
-    return TreeJob(group.node, leaf_memory.compiled("reduce_leaves") or 0, counted, root, digest)
+    return TreeJob(group.node, leaf_memory.load_compiled()["reduce_leaves"], counted, root, digest)
 
 
 class _InPlacePlan(_TreePlan):
     def __init__(self, group: Group, calls: list[Call], leaves: list[Leaf], job: Any) -> None:
         super().__init__(group, calls, leaves)
-        self.job, self._allocate = job, Allocator(leaves)
+        self._job, self._allocate = job, Allocator(leaves)
         x, out = self._call.x.leaves, self._call.out.leaves if self._call.out else ()
         self._repacked = [at for at, spec in enumerate(x) if not (spec.dense and spec.dtype == leaves[at].source)]
         self._staged = [at for at, spec in enumerate(out) if not spec.dense]
@@ -104,12 +105,12 @@ class _InPlacePlan(_TreePlan):
             sources[index] = np.array(sources[index], self._leaves[index].source, order="C")
         if out is None:
             results = self._allocate() if self._receives else []
-            self.job.run(sources, results)
+            self._job.run(sources, results)
             return self._new_tree(x.value, results) if self._receives else None
         targets = out.items.copy() if self._staged else out.items
         for index in self._staged:
             targets[index] = np.empty(self._leaves[index].shape, self._leaves[index].dtype)
-        self.job.run(sources, targets)
+        self._job.run(sources, targets)
         for index in self._staged:
             out.items[index][...] = targets[index]
         return out.tree
@@ -122,7 +123,7 @@ class _BundledPlan(_TreePlan):
         self._bundles, self._alone = bundles_of(group, self._call, leaves)
         # These can fail after other leaves are done, so then `out` is filled only when all are.
         self._fills_last = any(leaf.uncertain for leaf in leaves)
-        self.workspace_bytes = max((bundle.workspace_bytes for bundle in self._bundles), default=0)
+        self.scratch_bytes = max((bundle.scratch_bytes for bundle in self._bundles), default=0)
 
     def __call__(self, x: Operand | None, out: Leaves | None) -> Any:
         own, written = x and x.value, None if self._fills_last else out

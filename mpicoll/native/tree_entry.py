@@ -9,7 +9,8 @@ from typing import Any
 import numba
 
 from mpicoll.native import intrinsics as raw
-from mpicoll.native.driver import _buffer, _copy
+from mpicoll.native.copies import copy
+from mpicoll.native.driver import _buffer
 from mpicoll.native.flags import acquire_gil, meet, release_gil
 from mpicoll.native.intrinsics import array_at, compiled
 from mpicoll.native.layout import AGREED, FAILED, NODE
@@ -63,28 +64,30 @@ def _in_leaf(leaves: int, cut: Any, itemsize: int) -> int:
 
 @compiled
 def _result_place(node: Any, job: Any, cut: Any, owner: int, step: int) -> int:
-    """As in the driver: between two ranks, a result goes over the operand that it came from."""
-    over_operand = node.size == 2 and cut.source_size == cut.output_size
-    buffer = _buffer(job, 1 - owner, step) if over_operand else _buffer(job, owner, step + 1)
-    return buffer + owner * job.slice_bytes + cut.place
+    return _buffer(node, job, owner, step + 1) + owner * job.slice_bytes + cut.place
+
+
+@compiled
+def _operand_offset(job: Any, cut: Any, owner: int) -> int:
+    """Between two ranks a result goes over its operand. A narrower operand lies at the far end, to be read in time."""
+    return owner * job.slice_bytes + cut.place + cut.count * max(0, cut.output_size - cut.source_size)
 
 
 @compiled
 def _publish(node: Any, job: Any, index: int, peer: int, sources: int) -> None:
-    place = _buffer(job, node.rank, node.step + 1) + peer * job.slice_bytes
     for entry in _cuts(job, index * node.size + peer):
         cut = cut_at(entry)
-        _copy(node, _in_leaf(sources, cut, cut.source_size), place + cut.place, cut.count * cut.source_size)
+        place = _buffer(node, job, node.rank, node.step + 1) + _operand_offset(job, cut, peer)
+        copy(node, _in_leaf(sources, cut, cut.source_size), place, cut.count * cut.source_size)
 
 
 @compiled
 def _combine(node: Any, job: Any, index: int, sources: int, outputs: int) -> None:
     for entry in _cuts(job, index * node.size + node.rank):
         cut = cut_at(entry)
+        offset = _operand_offset(job, cut, node.rank)
         for rank in range(node.size):
-            raw.store(
-                node.addresses + 8 * rank, _buffer(job, rank, node.step) + node.rank * job.slice_bytes + cut.place
-            )
+            raw.store(node.addresses + 8 * rank, _buffer(node, job, rank, node.step) + offset)
         raw.store(node.addresses + 8 * node.rank, _in_leaf(sources, cut, cut.source_size))
         targets = node.addresses + 8 * node.size
         if job.shares:
@@ -100,7 +103,7 @@ def _collect(node: Any, job: Any, index: int, peer: int, outputs: int) -> None:
     for entry in _cuts(job, index * node.size + peer):
         cut = cut_at(entry)
         place = _result_place(node, job, cut, peer, node.step - 1)
-        _copy(node, place, _in_leaf(outputs, cut, cut.output_size), cut.count * cut.output_size)
+        copy(node, place, _in_leaf(outputs, cut, cut.output_size), cut.count * cut.output_size)
 
 
 @compiled

@@ -18,28 +18,29 @@ class Survey(NamedTuple):
     bounds: np.ndarray  # for each leaf, its lowest address, and that after its highest
 
 
+_survey: Callable[..., int] | None = None
+
+
 @cache
-def compiled(name: str) -> int | None:
-    """The address of a function of `native/tree_entry.py`, if this process can have it."""
+def load_compiled() -> dict[str, int]:
+    """The functions of `native/tree_entry.py`, if this process can have them.
+
+    For planners to call, as all ranks do at once: one that compiled alone could outlast the others' timeout.
+    """
+    global _survey
     if native.why_unavailable():
-        return None
-    from mpicoll.native import jit
+        return {}
+    from mpicoll.native import cpython, jit
 
-    return jit.load_cached("mpicoll.native.tree_entry")[name]
-
-
-@cache
-def _compiled_survey() -> Callable[..., int] | None:
-    from mpicoll.native.cpython import make_builtin
-
-    function = compiled("survey")
-    return make_builtin("survey", function, _NDARRAY) if function else None
+    functions = jit.load_cached("mpicoll.native.tree_entry")
+    _survey = cpython.make_builtin("survey", functions["survey"], _NDARRAY)
+    return functions
 
 
 def survey(items: list[Any]) -> Survey | None:
-    """None unless all are plain NumPy arrays and there is compiled code to look at them."""
-    function, bounds = _compiled_survey(), np.empty((len(items), 2), np.int64)
-    signature = function(items, bounds) if function else 0
+    """None unless all are plain NumPy arrays, and the compiled code has been loaded."""
+    bounds = np.empty((len(items), 2), np.int64)
+    signature = _survey(items, bounds) if _survey else 0
     return Survey(signature, bounds) if signature else None
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
+from mpicoll.payloads import foreign
 from mpicoll.payloads.devices import on_gpu
 from mpicoll.reduction.axis_plan import plan_for
 from mpicoll.reduction.ops import Fold
@@ -54,19 +55,25 @@ def _owner(x: Any) -> Callable[..., Any]:
 
 
 def _reduce_on_host(x: Any, op: Any, axis: Any, *, out: Any, **options: Any) -> Any:
-    if out is not None and not isinstance(out, np.ndarray):
+    target = foreign.unwrap(out, written=True)[0]
+    if out is not None and not isinstance(target, np.ndarray):
         raise ArgumentTypeError(f"out must be an array, not {type(out).__name__}")
-    result = reduce_axis(_as_numpy(x), op, axis, out=None if out is None else _as_numpy(out), **options)
-    return result if out is None else out
+    result = reduce_axis(_as_numpy(x), op, axis, out=None if out is None else _as_numpy(target), **options)
+    library = foreign.library_of(x)
+    return out if out is not None else foreign.from_numpy(np.asarray(result), library) if library else result
 
 
 def _as_numpy(x: Any) -> np.ndarray:
     if isinstance(x, np.ma.MaskedArray):
         raise ArgumentTypeError("reduce_axis would lose the mask of a masked array: pass x.filled(value) instead")
     try:
-        return np.asarray(x)
+        return np.asarray(foreign.unwrap(x)[0])
     except ValueError as error:
         raise ArgumentValueError(f"reduce_axis needs an array: {error}") from None
+
+
+def _shaped(x: Any) -> Any:
+    return x if hasattr(x, "shape") and hasattr(x, "dtype") and not foreign.library_of(x) else _as_numpy(x)
 
 
 def prepare_reduce_axis(
@@ -83,7 +90,7 @@ def prepare_reduce_axis(
 
     An `out` given here only names the result's type.
     """
-    example = x if hasattr(x, "shape") and hasattr(x, "dtype") else _as_numpy(x)
+    example, out = _shaped(x), foreign.unwrap(out)[0]
     shape, source = tuple(example.shape), example.dtype
     strides: tuple[int, ...] | None = None
     run: Callable[..., Any] = reduce_axis
@@ -103,7 +110,7 @@ def prepare_reduce_axis(
             and (out is None or (type(out) is _ndarray and out.dtype == result))
         ):
             return run(x, out)
-        given = x if hasattr(x, "shape") and hasattr(x, "dtype") else _as_numpy(x)
+        given = _shaped(x)
         if tuple(given.shape) != shape or given.dtype != source:
             raise ArgumentValueError(
                 f"reduce_axis was prepared for shape {shape} and dtype {source}, "

@@ -1,5 +1,6 @@
 """Prepares the reduction of many arrays, of any dtypes, as one job on a node."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,8 +48,16 @@ class TreeJob:
         self._cuts = np.array(cuts, CUT)
         firsts = np.searchsorted(np.array(owners, np.int64), np.arange(steps * node.size + 1))
         self._pieces = native.address_of(self._cuts) + firsts * CUT.itemsize
+        self._meter, self._sent = node.meter, Counter[int]()
+        for piece, (_, _, count, _, _, source_size, output_size) in zip(owners, cuts, strict=True):
+            if piece % node.size != node.rank:
+                self._sent[piece % node.size] += count * source_size
+            else:
+                self._sent[node.rank] += count * output_size
+        results = self._sent.pop(node.rank, 0)
+        self._sent.update({peer: results for peer in range(node.size) if peer != node.rank and root in (None, peer)})
         self._run = make_builtin("reduce_leaves", function, node._record)
-        self.workspace_bytes = 2 * node.size * piece_bytes
+        self.scratch_bytes = 2 * node.size * piece_bytes
         self._record = new_record(
             TREE_JOB,
             digest=digest,
@@ -66,3 +75,5 @@ class TreeJob:
         """Agree, then reduce C-contiguous arrays. An output may be its own source, and overlaps no other."""
         if self._run(self._record, sources, outputs):
             raise Disagreed
+        if self._meter.on:
+            self._meter.add("shared memory", self._sent)
