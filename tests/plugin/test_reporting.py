@@ -80,8 +80,9 @@ def test_warning_filters():
 
 @given(st.lists(st.integers(-99, 99), min_size=1), st.data())
 def test_examples_agree(comm, values, data):
-    assume(comm.rank == 0 or values[0] % 3)
-    assert data.draw(st.integers(0, 0)) == 0
+    value = data.draw(st.sampled_from(values))
+    assert comm.broadcast(value) == value
+    assume(comm.rank == 0 or value % 5 != 2)
 
 @pytest.fixture
 def literals(comm):
