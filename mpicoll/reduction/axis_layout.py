@@ -9,7 +9,7 @@ from mpicoll.reduction.accumulators import GROUP, Accumulator
 SCRATCH_BYTES = 1 << 15  # of running totals, which should stay in the first-level cache
 ROWS = 8  # vectors that are read and combined before the running total is touched
 _VECTOR_BYTES = 64
-_AHEAD_BYTES = 3 << 10  # CPUs do not prefetch for masked loads, and gain from the hint for the others too
+_AHEAD_BYTES = 8 << 10  # CPUs do not prefetch for masked loads, and gain from the hint for the others too
 _GAP = 4  # it pays to load a whole stretch if one element in so many is wanted
 
 
@@ -119,7 +119,9 @@ def _take_lanes(dims: list[Dim], itemsize: int, tile: int) -> tuple[Dim, int, in
 
 
 def _ahead(loops: list[Dim], covered: int, rows: int) -> int:
-    """Where the loops, innermost first, will be some way on, if a step of the first reads `covered` bytes."""
+    """Where the loops, innermost first, will be `_AHEAD_BYTES` later. The first steps `covered` bytes along `rows`."""
+    if loops[0].length * covered >= _AHEAD_BYTES:
+        return _AHEAD_BYTES // (covered * rows) * loops[0].stride
     for depth, loop in enumerate(loops):
         steps = max(-(-_AHEAD_BYTES // covered), rows if depth == 1 else 1)
         if loop.length > 2 * steps:
