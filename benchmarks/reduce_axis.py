@@ -19,7 +19,6 @@ import numpy as np
 import torch
 
 import mpicoll as mc
-from mpicoll.reduction.axis import prepare_reduce_axis
 
 BYTES = 50_000_000
 SHAPES = {"wide": (64, -1), "tall": (-1, 1000), "narrow": (-1, 4), "narrow 3-d": (64, -1, 5)}
@@ -84,7 +83,7 @@ def small():
     x, met = np.ones((8, 16), np.float32), True
     print(f"{'axis':6}{'out':6}{'prepared':>9}{'plain':>9}{'NumPy':>9}{'PyTorch':>9} µs")
     for axis, out in [(None, None), (0, None), (1, None), (1, np.empty(8, np.float32))]:
-        step = prepare_reduce_axis(x, "sum", axis)
+        step = mc.prepare(mc.reduce_axis, x, "sum", axis)
         ours = [partial(step, x, out=out), partial(mc.reduce_axis, x, "sum", axis, out=out)]
         peers = [partial(x.sum, axis, out=out), torch_call(x, "sum", axis)]
         times = [best_times([call], 15, 2000)[0] for call in ours + peers]

@@ -13,9 +13,15 @@ from mpicoll.native.vector import Vector, intrinsic
 
 WORD = ir.IntType(64)
 _UNALIGNED = ir.IntType(32)(1)
+_PAGE = 4096  # or a multiple of it
 _serial = itertools.count()
 
 Carried = tuple[Vector, ...]
+
+
+def _has_masks() -> bool:
+    """Whether the CPU loads and stores parts of vectors. If not, LLVM tests each lane, and takes seconds to compile."""
+    return "+avx512bw" in jit.cpu_features()
 
 
 def _operator(instruction: str) -> Callable[["Word", "Word | int"], "Word"]:
@@ -125,15 +131,27 @@ class Emitter:
         lanes = Vector(self.builder, ir.VectorType(element_type(dtype), width)([*range(width)]), dtype)
         return lanes < Vector.full(self.builder, width, count.value, dtype)
 
-    def load(self, address: Word, dtype: np.dtype, width: int, mask: Vector | None = None, fill: Any = 0) -> Vector:
-        """Memory under a lane that the mask leaves out is not touched, and the lane is set to `fill`."""
+    def load(
+        self, address: Word, dtype: np.dtype, width: int, count: Word | None = None, fill: Any = 0, last: bool = False
+    ) -> Vector:
+        """With a `count`, only the first so many lanes, or the last, need exist. The others are set to `fill`."""
         vector_type = ir.VectorType(element_type(dtype), width)
         pointer = address.pointer_to(vector_type)
-        if mask is None:
+        if count is None:
             return Vector(self.builder, self.builder.load(pointer, align=1), dtype)
-        rest = Vector.full(self.builder, width, fill, dtype).value
-        loaded = intrinsic(self.builder, "masked.load", pointer, _UNALIGNED, mask.value, rest, result=vector_type)
-        return Vector(self.builder, loaded, dtype)
+        mask, rest = self.first_lanes(width, count), Vector.full(self.builder, width, fill, dtype)
+        mask = mask.pick(range(width)[::-1]) if last else mask
+        if _has_masks():
+            arguments = pointer, _UNALIGNED, mask.value, rest.value
+            return Vector(self.builder, intrinsic(self.builder, "masked.load", *arguments, result=vector_type), dtype)
+        # Reading too much cannot fault within one page. Across two, the lanes that exist are first copied aside.
+        size, length = width * dtype.itemsize, count * dtype.itemsize
+        aside, start = self.stack(size), self.word(size) - length if last else 0
+        crosses = (address & (_PAGE - 1)) > _PAGE - size
+        with self.builder.if_then(crosses, likely=False):
+            self.call("memcpy", aside + start, address + start, length)
+        place = Word(self.builder, self.builder.select(crosses, aside.value, address.value))
+        return mask.choose(self.load(place, dtype, width), rest)
 
     def gather(self, addresses: Sequence[Word], dtype: np.dtype) -> Vector:
         element = element_type(dtype)
@@ -143,12 +161,18 @@ class Emitter:
             value = self.builder.insert_element(value, loaded, WORD(lane))
         return Vector(self.builder, value, dtype)
 
-    def store(self, vector: Vector, address: Word, mask: Vector | None = None) -> None:
+    def store(self, vector: Vector, address: Word, count: Word | None = None) -> None:
+        """With a `count`, only the first so many lanes."""
         pointer = address.pointer_to(vector.value.type)
-        if mask is None:
+        if count is None:
             self.builder.store(vector.value, pointer, align=1)
-        else:
+        elif _has_masks():
+            mask = self.first_lanes(vector.width, count)
             intrinsic(self.builder, "masked.store", vector.value, pointer, _UNALIGNED, mask.value, result=ir.VoidType())
+        else:
+            aside = self.stack(vector.width * vector.dtype.itemsize)
+            self.store(vector, aside)
+            self.call("memcpy", address, aside, count * vector.dtype.itemsize)
 
     def prefetch(self, address: Word) -> None:
         read, keep, data = map(ir.IntType(32), (0, 3, 1))

@@ -55,10 +55,15 @@ def _owner(x: Any) -> Callable[..., Any]:
 
 
 def _reduce_on_host(x: Any, op: Any, axis: Any, *, out: Any, **options: Any) -> Any:
+    return _through_numpy(lambda array, target: reduce_axis(array, op, axis, out=target, **options), x, out)
+
+
+def _through_numpy(reduce: Callable[[np.ndarray, np.ndarray | None], Any], x: Any, out: Any) -> Any:
+    """The result is of the same kind as `x`."""
     target = foreign.unwrap(out, written=True)[0]
     if out is not None and not isinstance(target, np.ndarray):
         raise ArgumentTypeError(f"out must be an array, not {type(out).__name__}")
-    result = reduce_axis(_as_numpy(x), op, axis, out=None if out is None else _as_numpy(target), **options)
+    result = reduce(_as_numpy(x), None if out is None else _as_numpy(target))
     library = foreign.library_of(x)
     return out if out is not None else foreign.from_numpy(np.asarray(result), library) if library else result
 
@@ -110,6 +115,8 @@ def prepare_reduce_axis(
             and (out is None or (type(out) is _ndarray and out.dtype == result))
         ):
             return run(x, out)
+        if foreign.library_of(x):
+            return _through_numpy(step, x, out)
         given = _shaped(x)
         if tuple(given.shape) != shape or given.dtype != source:
             raise ArgumentValueError(

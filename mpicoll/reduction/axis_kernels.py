@@ -215,18 +215,16 @@ class _Writer:
             lanes = [code.word(lane) if count is None else (count - 1).at_most(lane) for lane in range(width)]
             value = code.gather([address + self._bytes(lane) for lane in lanes], self.source)
             return [value if count is None else code.first_lanes(width, count).choose(value, fill)]
-        span, first = abs(spacing) * width, 0
+        span = abs(spacing) * width
+        first = span - run if spacing < 0 else 0
         for line in range(0, span * self.source.itemsize, 64):
             code.prefetch(address + self.steps.ahead + line)
-        mask = None if count is None else code.first_lanes(span, (count - 1) * abs(spacing) + run)
-        if spacing < 0:
-            first, mask = span - run, None if mask is None else mask.pick(range(span)[::-1])
-        stretch = code.load(address - first * self.source.itemsize, self.source, span, mask, fill)
+        needed = None if count is None else (count - 1) * abs(spacing) + run
+        stretch = code.load(address - first * self.source.itemsize, self.source, span, needed, fill, last=spacing < 0)
         return [stretch.pick([first + each + lane * spacing for lane in range(width)]) for each in range(run)]
 
     def _finish(self, state: Carried, out: Word, count: Word | None) -> None:
-        mask = None if count is None else self.code.first_lanes(self.width, count)
-        self.code.store(self.accumulator.finish(state, self.count.value), out, mask)
+        self.code.store(self.accumulator.finish(state, self.count.value), out, count)
 
 
 def _neutral(accumulator: Accumulator) -> np.ndarray:

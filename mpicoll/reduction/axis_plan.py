@@ -10,6 +10,7 @@ import numpy as np
 
 from mpicoll import native
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
+from mpicoll.payloads.arrays import as_output
 from mpicoll.payloads.devices import namespace, on_gpu
 from mpicoll.reduction import blockwise, exact
 from mpicoll.reduction.accumulators import accumulator_for
@@ -105,6 +106,7 @@ def _runner(fill: Fill, shape: Shape, strides: Shape, dtype: np.dtype) -> Callab
             if out.dtype == dtype and _same_layout(out, strides) and not overlap(x, out):
                 fill(x, out)
                 return out
+            as_output(out)  # refuses one whose elements share memory
         result = new(shape, dtype, None, 0, strides)
         fill(x, result)
         if out is None:

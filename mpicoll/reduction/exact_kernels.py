@@ -90,13 +90,10 @@ def _compile(
     bases = [(table + 8 * slot).load() for slot in range(len(sources) + len(targets))]
     fields = [range(field, _FIELDS * _WIDTH, _FIELDS) for field in range(_FIELDS)]
 
-    def mask(lanes: Word | None, each: int = 1) -> Vector | None:
-        return None if lanes is None else code.first_lanes(each * _WIDTH, lanes * each)
-
     def load(form: Form, base: Word, index: Word, lanes: Word | None) -> Any:
         if form is Form.RAW:
-            return code.load(base + index * source.itemsize, source, _WIDTH, mask(lanes)).as_read()
-        stretch = code.load(base + index * _STATE.itemsize, FLOAT64, _FIELDS * _WIDTH, mask(lanes, _FIELDS))
+            return code.load(base + index * source.itemsize, source, _WIDTH, lanes).as_read()
+        stretch = code.load(base + index * _STATE.itemsize, FLOAT64, _FIELDS * _WIDTH, lanes and lanes * _FIELDS)
         return tuple(stretch.pick(field) for field in fields)
 
     def finish(state: State, values: list[Any]) -> Vector:
@@ -128,9 +125,9 @@ def _compile(
         final = finish(state, values) if Form.FINAL in targets else None
         for form, base in zip(targets, bases[len(sources) :], strict=True):
             if form is Form.FINAL and final is not None:
-                code.store(final, base + index * result.itemsize, mask(lanes))
+                code.store(final, base + index * result.itemsize, lanes)
             else:
-                code.store(Vector.interleave(state), base + index * _STATE.itemsize, mask(lanes, _FIELDS))
+                code.store(Vector.interleave(state), base + index * _STATE.itemsize, lanes and lanes * _FIELDS)
 
     try:
         code.each_vector(count, _WIDTH, step)

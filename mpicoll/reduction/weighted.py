@@ -77,9 +77,8 @@ def _compile(ufunc: np.ufunc, source: np.dtype, target: np.dtype) -> Callable[..
     factor = code.load(cell, FLOAT64, 1).pick([0] * _WIDTH)
 
     def step(index: Word, lanes: Word | None) -> None:
-        mask = None if lanes is None else code.first_lanes(_WIDTH, lanes)
-        loaded = code.load(values + index * source.itemsize, source, _WIDTH, mask).as_read()
-        code.store(apply_factor(ufunc, loaded, factor, target), results + index * target.itemsize, mask)
+        loaded = code.load(values + index * source.itemsize, source, _WIDTH, lanes).as_read()
+        code.store(apply_factor(ufunc, loaded, factor, target), results + index * target.itemsize, lanes)
 
     try:
         code.each_vector(count, _WIDTH, step)

@@ -1,4 +1,5 @@
 import ctypes
+import functools
 import itertools
 import math
 import mmap
@@ -11,7 +12,8 @@ import pytest
 from slow_sums import BFLOAT16, assert_same_bits
 
 import mpicoll as mc
-from mpicoll.reduction.axis import prepare_reduce_axis
+from mpicoll.reduction import axis_kernels
+from mpicoll.reduction.axis_plan import plan_for
 from mpicoll.reduction.ops import OPS
 
 DTYPES = [
@@ -63,7 +65,7 @@ def assert_like_numpy(actual, x, op, axis, keepdims=False, dtype=None):
         np.testing.assert_allclose(actual.astype("c16"), rounded.astype("c16"), rtol=tolerance, atol=atol)
     else:
         np.testing.assert_array_equal(
-            actual, np.trunc(expected).astype(dtype) if op == "mean" else expected.astype(dtype)
+            actual, np.trunc(expected).astype("i8").astype(dtype) if op == "mean" else expected.astype(dtype)
         )
 
 
@@ -125,7 +127,7 @@ def test_each_axis_into_each_result_type_plain_and_replayed(dtype, op):
     for axis, result in itertools.product(range(4), results):
         options = {"axis": axis, "keepdims": True, "dtype": result}
         assert_like_numpy(mc.reduce_axis(first, op, **options), first, op, **options)
-        assert_like_numpy(prepare_reduce_axis(first, op, **options)(second), second, op, **options)
+        assert_like_numpy(mc.prepare(mc.reduce_axis, first, op, **options)(second), second, op, **options)
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 10000, 5), (2, 3, 5, 10000)])
@@ -133,19 +135,21 @@ def test_int32_sum_of_squares_on_long_axes(shape):
     x = sample(np.random.default_rng(3), shape, "i4", "sum_sqr")
     for axis, dtype in itertools.product(range(4), [None, "i4"]):
         assert_like_numpy(mc.reduce_axis(x, "sum_sqr", axis, dtype=dtype), x, "sum_sqr", axis, dtype=dtype)
-        assert_like_numpy(prepare_reduce_axis(x + 1, "sum_sqr", axis, dtype=dtype)(x), x, "sum_sqr", axis, dtype=dtype)
+        assert_like_numpy(
+            mc.prepare(mc.reduce_axis, x + 1, "sum_sqr", axis, dtype=dtype)(x), x, "sum_sqr", axis, dtype=dtype
+        )
 
 
 def test_float16_mean_of_a_long_axis(kernels):
     x = np.random.default_rng(4).random((1, 65536, 5)).astype("f2")
     expected = x.mean(1, "f8").astype("f2")
     assert_same_bits(mc.reduce_axis(x, "mean", 1), expected)
-    assert_same_bits(prepare_reduce_axis(np.zeros_like(x), "mean", 1)(x), expected)
+    assert_same_bits(mc.prepare(mc.reduce_axis, np.zeros_like(x), "mean", 1)(x), expected)
 
 
 def test_float32_ones_are_all_counted():
     ones = np.ones(2**26, "f4")
-    assert mc.reduce_axis(ones) == prepare_reduce_axis(ones)(ones) == 2**26
+    assert mc.reduce_axis(ones) == mc.prepare(mc.reduce_axis, ones)(ones) == 2**26
     assert mc.reduce_axis(ones.reshape(-1, 2), axis=0).tolist() == [2**25] * 2
     assert mc.reduce_axis(ones.reshape(2, -1), axis=1).tolist() == [2**25] * 2
 
@@ -242,7 +246,7 @@ def test_bad_arguments(x, options, error, message):
 
 def test_a_prepared_step_takes_any_layout_but_no_other_shape_or_dtype():
     x = np.arange(12.0).reshape(3, 4)
-    step = prepare_reduce_axis(x, "mean", 1)
+    step = mc.prepare(mc.reduce_axis, x, "mean", 1)
     np.testing.assert_array_equal(step(np.asfortranarray(x)), x.mean(1))
     out = np.empty(3, "f4")
     assert step(x, out=out) is out
@@ -257,13 +261,24 @@ def test_a_prepared_step_takes_any_layout_but_no_other_shape_or_dtype():
 )
 def test_the_workspace_is_small_and_known_beforehand(kernels, options):
     x = np.ones((2000, 4000), ">f4")[:, ::2]
-    step = prepare_reduce_axis(x, **options)
+    step = mc.prepare(mc.reduce_axis, x, **options)
     step(x)
     tracemalloc.start()
     result = step(x)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak - result.nbytes - 4096 <= step.workspace_bytes < x.nbytes / 4
+
+
+def test_a_tensor_gives_a_tensor():
+    torch = pytest.importorskip("torch")
+    x, out = torch.arange(12.0, dtype=torch.bfloat16).reshape(3, 4).T, torch.empty(4, dtype=torch.bfloat16)
+    step = mc.prepare(mc.reduce_axis, x, "mean", 1)
+    assert step(x + 1, out=out) is out
+    for result in (mc.reduce_axis(x + 1, "mean", 1), step(x + 1), out):
+        torch.testing.assert_close(result, x.mean(1) + 1, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="prepared for"):
+        step(x.float())
 
 
 def test_an_array_that_lives_elsewhere_reduces_itself():
@@ -279,6 +294,14 @@ def test_an_array_that_lives_elsewhere_reduces_itself():
 def test_mpi_is_not_started_and_numba_is_not_needed(setup):
     script = f"import sys\n{setup}\nimport mpicoll\nassert mpicoll.reduce_axis([1e100, 1, -1e100], exact=True) == 1\n"
     subprocess.run([sys.executable, "-c", script + "assert 'mpi4py.MPI' not in sys.modules"], check=True)
+
+
+@pytest.fixture(params=["this CPU", "no masked loads"])
+def each_kind_of_cpu(request, monkeypatch):
+    if request.param == "no masked loads":
+        monkeypatch.setattr("mpicoll.native.emitter._has_masks", lambda: False)
+        monkeypatch.setattr(axis_kernels, "_compile", functools.cache(axis_kernels._compile.__wrapped__))
+        monkeypatch.setattr("mpicoll.reduction.axis._cached_plan", plan_for)
 
 
 def between_guard_pages(array, at_end):
@@ -306,6 +329,7 @@ def between_guard_pages(array, at_end):
         ((35, 200, 49), np.s_[:], (0, 2)),
     ],
 )
+@pytest.mark.usefixtures("each_kind_of_cpu")
 def test_each_order_of_loops_stays_inside_its_arrays(shape, cut, axis):
     original = sample(np.random.default_rng(7), shape, "i2", "sum")
     for at_end in (False, True):
