@@ -117,7 +117,10 @@ class _Writer:
 
         def merge_rows(rows: Sequence[Word], length: Word) -> None:
             def merge_vector(index: Word, count: Word | None, _: Carried) -> None:
-                put(index, self._add(get(index), [row + self._bytes(index) for row in rows], count))
+                # Memory is quickest when asked for in order, which rows that adjoin allow.
+                in_order = [rows[0] + self._bytes(index * len(rows) + width * row) for row in range(len(rows))]
+                hints = in_order if self.variant.rows_adjoin else ()
+                put(index, self._add(get(index), [row + self._bytes(index) for row in rows], count, hints))
 
             self._each_vector(0, length, merge_vector)
 
@@ -202,7 +205,12 @@ class _Writer:
         spacing = self.variant.spacing
         return (self.code.word(spacing * self.source.itemsize) if spacing else self.lanes.stride) * lanes
 
-    def _add(self, state: Carried, addresses: Sequence[Word], count: Word | None) -> Carried:
+    def _add(
+        self, state: Carried, addresses: Sequence[Word], count: Word | None, hints: Sequence[Word] = ()
+    ) -> Carried:
+        for hint in hints or addresses:
+            for line in range(0, abs(self.variant.spacing) * self.width * self.source.itemsize, 64):
+                self.code.prefetch(hint + self.steps.ahead + line)
         values = [value for address in addresses for value in self._read(address, count)]
         group = self.accumulator.start([value.byteswap() if self.swapped else value.as_read() for value in values])
         return group if state is self.nothing else self.accumulator.merge(state, group)
@@ -217,8 +225,6 @@ class _Writer:
             return [value if count is None else code.first_lanes(width, count).choose(value, fill)]
         span = abs(spacing) * width
         first = span - run if spacing < 0 else 0
-        for line in range(0, span * self.source.itemsize, 64):
-            code.prefetch(address + self.steps.ahead + line)
         needed = None if count is None else (count - 1) * abs(spacing) + run
         stretch = code.load(address - first * self.source.itemsize, self.source, span, needed, fill, last=spacing < 0)
         return [stretch.pick([first + each + lane * spacing for lane in range(width)]) for each in range(run)]

@@ -40,6 +40,7 @@ class Variant(NamedTuple):
     reduced: int
     one_vector: bool  # whether that covers the axis
     one_group: bool  # whether `rows` covers the innermost reduced loop
+    rows_adjoin: bool  # whether a tile's rows are one stretch of memory
 
 
 class Steps(NamedTuple):
@@ -91,14 +92,17 @@ def choose_layout(dims: list[Dim], accumulator: Accumulator) -> Layout:
         method = Method.ACROSS if fits_registers else Method.TILED
     if not folds:
         width = min(width, max(4, 1 << (lanes.length - 1).bit_length()))
+    loops = [lanes._replace(length=lanes.length << folds), *reduced[::-1], *kept[::-1]]
+    is_tiled = method in (Method.TILED, Method.SEGMENTED)
+    rows_adjoin = is_tiled and _adjoin(loops[0], loops[1]) and loops[0].length * itemsize * run < _AHEAD_BYTES
     one_vector, one_group = lanes.length <= width and not folds, False
     if method is not Method.ALONG:
         height = reduced[-1].length if reduced else 1
-        rows, one_group = min(rows, height), height <= rows
+        rows = min(rows, height, ROWS // 2 if rows_adjoin else ROWS)
+        one_group = rows == height
 
-    loops = [lanes._replace(length=lanes.length << folds), *reduced[::-1], *kept[::-1]]
     ahead = _ahead(loops, itemsize * run, 1 if method is Method.ALONG else rows)
-    variant = Variant(method, width, spacing, run, rows, len(kept), len(reduced), one_vector, one_group)
+    variant = Variant(method, width, spacing, run, rows, len(kept), len(reduced), one_vector, one_group, rows_adjoin)
     steps = Steps(offset, ahead, tile // segment * segment, folds, last_row, segment)
     return Layout(variant, steps, lanes, kept, reduced)
 
