@@ -10,7 +10,7 @@ VENV := $(if $(filter mpich,$(MPI)),.venv,.venv-$(MPI))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-slow test-gpu bench lint clean
+.PHONY: demo test test-slow test-gpu test-nvrtc bench lint clean
 
 demo: $(VENV)/.runs
 	$(BIN)/mpicoll run -n $(RANKS) examples/data_parallel.py
@@ -26,10 +26,13 @@ bench: $(VENV)/.tests
 	$(MAKE) MPI=impi_rt .venv-impi_rt/.runs
 	$(BIN)/python benchmarks/compare.py $(foreach venv,.venv-impi_rt .venv-openmpi $(VENV),--python $(venv)/bin/python) $(BENCH_ARGS)
 
-# With no GPU this still compiles every kernel and checks our calls against CuPy. Its environment is its own, so that
-# `make test` shows that nothing else needs CuPy.
+# These have environments of their own, so that `make test` shows that nothing else needs CuPy.
 test-gpu: .venv-cuda$(CUDA)/.tests
-	.venv-cuda$(CUDA)/bin/pytest tests/gpu -m 'gpu or toolkit' -rs --ranks-timeout=600 $(PYTEST_ARGS)
+	$(<D)/bin/pytest tests -m 'gpu or toolkit' -rs --ranks-timeout=600 $(PYTEST_ARGS)
+
+# The part of test-gpu that needs no GPU, with a quarter of the download.
+test-nvrtc: .venv-nvrtc/.tests
+	$(<D)/bin/pytest tests/gpu -m toolkit $(PYTEST_ARGS)
 
 lint: $(VENV)/.lints
 	$(BIN)/ruff check .
@@ -49,9 +52,11 @@ $(VENV)/.tests: $(VENV)/.runs
 	$(INSTALL) -e '.[plot,test]'
 	touch $@
 
-.venv-cuda$(CUDA)/.tests: pyproject.toml
+.venv-cuda$(CUDA)/.tests: PACKAGES = -e '.[cuda$(CUDA),test]'
+.venv-nvrtc/.tests: PACKAGES = -e '.[test]' cupy-cuda13x nvidia-cuda-nvrtc nvidia-nccl-cu13
+.venv-cuda$(CUDA)/.tests .venv-nvrtc/.tests: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -e '.[cuda$(CUDA),test]' $(MPI)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(PACKAGES) $(MPI)
 	touch $@
 
 $(VENV)/.lints: $(VENV)/.runs

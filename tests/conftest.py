@@ -126,6 +126,12 @@ def cupy(request):
     yield from _with_cupy(request.param)
 
 
+@pytest.fixture(params=[pytest.param("real", marks=NEEDS_GPU)])
+def real_gpu(request):
+    """The real `cupy` alone."""
+    yield from _with_cupy(request.param)
+
+
 @pytest.fixture
 def stand_in():
     """The stand-in `cupy` alone, for a test that makes the device misbehave."""

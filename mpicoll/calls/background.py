@@ -54,13 +54,15 @@ def _wait(done_within: Callable[[float], object], timeout: float | None = None) 
 
 def _cuda_state() -> list[AbstractContextManager[Any]]:
     """The caller's current device and stream, which belong to its thread."""
-    cupy = sys.modules.get("cupy")
+    cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
     try:
         state = [cupy.cuda.Device(), cupy.cuda.get_current_stream()] if cupy else []
     except RuntimeError:  # CuPy is imported, but there is no GPU
         return []
     if state and state[1].ptr == _PER_THREAD_STREAM:
         raise Error("submit cannot hand CUDA's per-thread default stream to another thread: use a cupy.cuda.Stream")
+    if torch and torch.cuda.is_initialized():
+        state += [torch.cuda.device(torch.cuda.current_device()), torch.cuda.stream(torch.cuda.current_stream())]
     return state
 
 

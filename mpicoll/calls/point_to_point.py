@@ -80,10 +80,10 @@ def _receive(group: Group, source: int, tag: int, output: Any, out: Any) -> Any:
     if output is not None:
         require_fit(ArraySpec(output.shape, output.dtype), shape)
         check_out_dtype(ArraySpec(output.shape, output.dtype), dtype)
-    elif device == GPU:
-        out = output = namespace_for(GPU).empty(shape, dtype)
     elif library:
         foreign.maker(library)  # which fails now if the library is missing
+    if output is None and device == GPU:
+        output = namespace_for(GPU).empty(shape, dtype)
     ready = isinstance(output, np.ndarray) and output.flags.c_contiguous and output.dtype == dtype
     value = output if ready else np.empty(shape, dtype)
     group.post.fetch(source, letter, as_bytes(value))
@@ -92,4 +92,4 @@ def _receive(group: Group, source: int, tag: int, output: Any, out: Any) -> Any:
         return value[()] if scalar else foreign.from_numpy(value, library)
     if not ready:
         copy_into(output, value)
-    return out
+    return foreign.from_numpy(output, library) if out is None else out

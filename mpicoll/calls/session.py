@@ -12,6 +12,7 @@ from mpicoll.calls.description import Call, Finished, Plan, Request, require_sam
 from mpicoll.calls.refusal import shared_error
 from mpicoll.errors import Error
 from mpicoll.failure import process
+from mpicoll.payloads import foreign
 from mpicoll.tracing.events import Recording
 from mpicoll.transport.group import Group
 from mpicoll.transport.mpi import MPI
@@ -84,6 +85,8 @@ class Session:
             self._recording = None
         self.group.hold_replays(-1)
         self._lock.release()
+        if exception[0] is None:
+            foreign.hand_back()
 
     def perform(self, describe: Callable[..., Request], *arguments: Any) -> tuple[Any, Plan]:
         """Make the collective call that `describe(group, *arguments)` describes. Returns its result and its plan."""

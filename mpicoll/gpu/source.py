@@ -129,6 +129,9 @@ class Code:
     def store(self, place: str, value: "Value") -> None:
         self._lines.append(f"{place} = {value};")
 
+    def returning(self, value: "Value") -> str:
+        return f"{self} return {value};"
+
     def convert(self, operand: Any, dtype: np.dtype) -> "Value":
         """A value, or a number from Python, as this type."""
         if isinstance(operand, Value):

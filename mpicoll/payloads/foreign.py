@@ -1,6 +1,10 @@
-"""Other libraries' arrays in main memory, seen as NumPy's without a copy. Only a rank that is sent one imports one."""
+"""Other libraries' arrays, seen without a copy as NumPy's or, on a GPU, as CuPy's.
+
+Only a rank that is sent one imports its library.
+"""
 
 import sys
+import threading
 from collections.abc import Callable
 from functools import cache, lru_cache
 from importlib import import_module
@@ -9,9 +13,11 @@ from typing import Any
 import numpy as np
 
 from mpicoll.errors import ArgumentTypeError
-from mpicoll.payloads.devices import on_gpu
+from mpicoll.payloads.devices import GPU, namespace_for, on_gpu
 
 _IN_MAIN_MEMORY = (1, 3)  # DLPack's plain and pinned host memory
+_ON_GPU = (2, 13)  # and its CUDA and managed memory
+_borrowed: dict[int, Any] = {}  # by thread, the stream on which its call works on another library's GPU array
 
 
 @lru_cache(maxsize=256)
@@ -24,11 +30,11 @@ def _library_of_type(kind: type) -> str | None:
 
 
 def library_of(value: Any) -> str | None:
-    """The module that makes arrays of this kind, if it is another library's array in main memory."""
+    """The module that makes arrays of this kind, if it is another library's array, in main memory or on a GPU."""
     library = _library_of_type(type(value))  # type: ignore[arg-type]
     if library == "torch":
-        return library if value.is_cpu else None
-    if library is None or on_gpu(value) or value.__dlpack_device__()[0] not in _IN_MAIN_MEMORY:
+        return library if value.is_cpu or value.is_cuda else None
+    if library is None or on_gpu(value) or value.__dlpack_device__()[0] not in _IN_MAIN_MEMORY + _ON_GPU:
         return None
     return value.__array_namespace__().__name__ if hasattr(value, "__array_namespace__") else library
 
@@ -36,6 +42,8 @@ def library_of(value: Any) -> str | None:
 def to_numpy(value: Any, library: str, written: bool = False) -> np.ndarray:
     """A view of its memory. If it is to be `written`, nothing less will do."""
     try:
+        if value.is_cuda if library == "torch" else value.__dlpack_device__()[0] in _ON_GPU:
+            return _to_cupy(value, library, written)
         if library == "torch":
             return _from_torch(value, written)
         try:
@@ -45,7 +53,26 @@ def to_numpy(value: Any, library: str, written: bool = False) -> np.ndarray:
                 raise
             return np.asarray(value, copy=False)
     except (RuntimeError, BufferError, TypeError, ValueError, AttributeError) as error:
-        raise ArgumentTypeError(f"this {type(value).__name__} cannot be viewed as a NumPy array: {error}") from None
+        raise ArgumentTypeError(
+            f"this {type(value).__name__} cannot be viewed as a NumPy or CuPy array: {error}"
+        ) from None
+
+
+def _to_cupy(value: Any, library: str, written: bool) -> Any:
+    """DLPack makes CuPy's current stream wait for the work that the library has begun."""
+    if library == "torch":
+        if written and (value.is_conj() or value.is_neg()):
+            raise ValueError("it is a lazy conjugate or negation")
+        value = value.detach().resolve_conj().resolve_neg()
+    cupy = namespace_for(GPU)
+    _borrowed[threading.get_ident()] = cupy.cuda.get_current_stream()
+    return cupy.from_dlpack(value)
+
+
+def hand_back() -> None:
+    """Ends a call. Nothing makes another library's stream wait for our last writes to its arrays, so the host does."""
+    if _borrowed and (stream := _borrowed.pop(threading.get_ident(), None)):
+        stream.synchronize()
 
 
 def _from_torch(tensor: Any, written: bool) -> np.ndarray:
@@ -93,6 +120,8 @@ def maker(library: str) -> Callable[[np.ndarray], Any] | None:
 
 def from_numpy(array: Any, library: str | None) -> Any:
     """The array as the library's. Anything else, and any array without a library, is returned as it is."""
+    if library and on_gpu(array) and maker(library):
+        return import_module(library).from_dlpack(array)
     make = maker(library) if library and type(array) is np.ndarray else None
     return make(array) if make else array
 

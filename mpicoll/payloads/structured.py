@@ -217,18 +217,21 @@ class SparseRows(Structured):
     def coalesce(self) -> "SparseRows":
         """The same array, with each row once and in ascending order. Repeats are added in order, and rounded once."""
         values, library = foreign.unwrap(self.values)
-        xp = namespace(values)
         rows, firsts, places = np.unique(self.rows, return_index=True, return_inverse=True)
-        totals = values[xp.asarray(firsts)]
+        if on_gpu(values):
+            from mpicoll.gpu.rows import add_rows
+
+            return SparseRows(foreign.from_numpy(add_rows(values, places), library), rows, self.height)
+        totals = values[firsts]
         if len(rows) < len(self.rows):
             repeats, width = np.delete(np.arange(len(places)), firsts), prod(values.shape[1:])
             wide = totals.astype(reduction_for(OPS["sum"], values.dtype).accumulator, order="C")
             # `add.at` is many times quicker on a flat array.
-            step, columns = max(1, _ADDED_AT_ONCE // max(1, width)), xp.arange(width)
+            step, columns = max(1, _ADDED_AT_ONCE // max(1, width)), np.arange(width)
             for start in range(0, len(repeats), step):
                 chosen = repeats[start : start + step]
-                cells = (xp.asarray(places[chosen] * width)[:, None] + columns).ravel()
-                xp.add.at(wide.reshape(-1), cells, values[xp.asarray(chosen)].astype(wide.dtype, copy=False).ravel())
+                cells = (places[chosen, None] * width + columns).ravel()
+                np.add.at(wide.reshape(-1), cells, values[chosen].astype(wide.dtype, copy=False).ravel())
             totals = wide.astype(values.dtype, copy=False)
         return SparseRows(foreign.from_numpy(totals, library), rows, self.height)
 

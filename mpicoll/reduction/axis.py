@@ -60,11 +60,14 @@ def _reduce_on_host(x: Any, op: Any, axis: Any, *, out: Any, **options: Any) -> 
 
 def _through_numpy(reduce: Callable[[np.ndarray, np.ndarray | None], Any], x: Any, out: Any) -> Any:
     """The result is of the same kind as `x`."""
-    target = foreign.unwrap(out, written=True)[0]
+    (view, library), target = foreign.unwrap(x), foreign.unwrap(out, written=True)[0]
+    if on_gpu(view):
+        result = reduce(view, target)
+        foreign.hand_back()
+        return foreign.from_numpy(result, library) if out is None else out
     if out is not None and not isinstance(target, np.ndarray):
         raise ArgumentTypeError(f"out must be an array, not {type(out).__name__}")
-    result = reduce(_as_numpy(x), None if out is None else _as_numpy(target))
-    library = foreign.library_of(x)
+    result = reduce(_as_numpy(view), None if out is None else _as_numpy(target))
     return out if out is not None else foreign.from_numpy(np.asarray(result), library) if library else result
 
 
@@ -78,7 +81,8 @@ def _as_numpy(x: Any) -> np.ndarray:
 
 
 def _shaped(x: Any) -> Any:
-    return x if hasattr(x, "shape") and hasattr(x, "dtype") and not foreign.library_of(x) else _as_numpy(x)
+    view = foreign.unwrap(x)[0]
+    return view if hasattr(view, "shape") and hasattr(view, "dtype") else _as_numpy(view)
 
 
 def prepare_reduce_axis(

@@ -112,6 +112,7 @@ def sources():
 
     from mpicoll.gpu.axis import pass_source
     from mpicoll.gpu.kernels import GpuCombiner, scaling
+    from mpicoll.gpu.rows import rows_source
     from mpicoll.reduction import exact
     from mpicoll.reduction.accumulators import accumulator_for
     from mpicoll.reduction.ops import OPS
@@ -123,6 +124,7 @@ def sources():
     for reduction in reductions:
         yield GpuCombiner(reduction, 2).elementwise(*forms).source()
         yield pass_source(accumulator_for(exact.by_parts(reduction), 1 << 20), 2, 2, True, True, True)
+    yield from map(rows_source, dtypes)
     for source, result in itertools.product(dtypes, dtypes):
         if source.kind != "c" or result.kind == "c":
             yield GpuCombiner(reduction_for(OPS["mean"], source, result), 2).elementwise(*forms).source()
