@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mpicoll import errors
+from mpicoll.payloads.devices import to_host
 from mpicoll.sharding.mesh import Mesh, forget
-from mpicoll.sharding.rule import on_host
 
 if TYPE_CHECKING:
     from mpicoll.communicator import Communicator
@@ -92,7 +92,7 @@ def mesh_on(comm: Communicator, sizes: dict[str, int]) -> Mesh:
 
 def checksum(array: Any) -> int:
     """Of the values in index order, whatever the strides, and leaving out padding bytes."""
-    array, total = on_host(array), 0
+    array, total = to_host(array), 0
     if array.dtype.names:
         return zlib.crc32(np.array([checksum(array[name]) for name in array.dtype.names]).data)
     padded: Any = {"g": np.float64, "G": np.complex128}.get(array.dtype.char)

@@ -8,27 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import optree
 
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
+from mpicoll.payloads.devices import namespace, on_gpu, to_host
 from mpicoll.sharding.agreement import Agreement
 from mpicoll.sharding.base import ArrayBase, Clock
 from mpicoll.sharding.layout import Layout, Spec, as_axes
 from mpicoll.sharding.mesh import Mesh, remembered
 from mpicoll.sharding.ops.shapes import Pin, Reshape, pin
-from mpicoll.sharding.rule import (
-    Operand,
-    Overwrite,
-    Place,
-    Rule,
-    Step,
-    as_array,
-    as_operand,
-    describe,
-    namespace,
-    on_host,
-)
+from mpicoll.sharding.rule import FUNCTIONS, Operand, Overwrite, Place, Rule, Step, as_array, as_operand, describe
 from mpicoll.sharding.steps import natural_step
-from mpicoll.sharding.transfer import move, move_to_new_memory, movers
+from mpicoll.sharding.transfer import Mover, move, move_to_new_memory, movers
 
 _ndarray = np.ndarray
 
@@ -38,6 +29,9 @@ class ShardedArray(ArrayBase):
 
     _level = 0
     _in_place_of_input = False  # whether the op that made it moved nothing, so that a view can share memory
+    _settled: tuple[Spec, Any] | None = (
+        None  # of a pending reduction: the last layout it was finished in, and the piece
+    )
 
     def __init__(self, piece: Any, spec: Spec) -> None:
         self._piece, self._spec = piece, spec
@@ -71,7 +65,7 @@ class ShardedArray(ArrayBase):
         root = self
         while root._origin is not None and root._shares_memory:
             root = root._origin[0]
-        if (self._writable and root._origin is None) or namespace(self._piece) is not np:
+        if (self._writable and root._origin is None) or on_gpu(self._piece):
             return self._piece
         piece = self._piece.view()
         piece.flags.writeable = False
@@ -81,11 +75,25 @@ class ShardedArray(ArrayBase):
         return f"{self._spec} = {self}" if self._is_number() else repr(self._spec)
 
     def __str__(self) -> str:
-        return str(on_host(self._piece)[()]) if self._is_number() else repr(self._spec)
+        return str(to_host(self._piece)[()]) if self._is_number() else repr(self._spec)
 
     def _is_number(self) -> bool:
         current = self._clock is None or self._origin is None or self._seen == self._clock.time
         return not self.ndim and not self.layout.pending and current
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        """Only a finished 0-d result, which every rank has, may stand in for a NumPy scalar."""
+        return np.array(to_host(self._piece), dtype) if self._is_number() else super().__array__()
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if "out" in options and not isinstance(options["out"][0], Operand | None) and _only_numbers((inputs, options)):
+            return _on_numbers(getattr(ufunc, method), inputs, options)
+        return super().__array_ufunc__(ufunc, method, *inputs, **options)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        if function not in FUNCTIONS and _only_numbers((arguments, options)):
+            return _on_numbers(function, arguments, options)
+        return super().__array_function__(function, types, arguments, options)
 
     def draw(self) -> str:
         """A grid of which ranks hold what."""
@@ -96,7 +104,16 @@ class ShardedArray(ArrayBase):
 
     def _apply(self, rule: Rule, operands: Sequence[Any]) -> ShardedArray:
         specs, pieces = _unpacked(operands)
-        return _natural_program(rule, *specs).run(pieces, self._piece)
+        program = _natural_program(rule, *specs)
+        for position, spec in program.finishing:
+            pieces[position] = operands[position]._finished_in(spec)
+        return program.run(pieces, self._piece)
+
+    def _finished_in(self, spec: Spec) -> Any:
+        """Parts cannot change, so ops that use them one after another share one collective."""
+        if self._settled is None or self._settled[0] != spec:
+            self._settled = spec, move(self._piece, self._spec, spec)
+        return self._settled[1]
 
     def _view(self, rule: Rule) -> ShardedArray:
         view = super()._view(rule)
@@ -106,19 +123,23 @@ class ShardedArray(ArrayBase):
     def _become(self, other: ShardedArray) -> None:
         assert self._origin is not None
         base, rule = self._origin
-        self._piece, self._spec = other._piece, other._spec
+        self._piece, self._spec, self._settled = other._piece, other._spec, None
         self._shares_memory = other._in_place_of_input and rule.aliases(base._piece)
 
     def _overwrite(self, rule: Overwrite, operands: Sequence[Any]) -> None:
         specs, pieces = _unpacked((self, *operands))
         program = _natural_program(rule, *specs)
+        for position, spec in program.finishing:
+            pieces[position] = (
+                operands[position - 1]._finished_in(spec) if position else move(pieces[0], specs[0], spec)
+            )
         pieces = program.laid_out(pieces, self._piece)
         if self._clock is not None and self._clock.snapshots:
-            for snapshot in filter(None, (reference() for reference in self._clock.snapshots)):
+            for snapshot in list(self._clock.snapshots.values()):
                 snapshot._piece = snapshot._piece.copy()
             self._clock.snapshots.clear()
         if self._spec.layout.pending:
-            self._piece, self._spec = pieces[0], program.output
+            self._piece, self._spec, self._settled = pieces[0], program.output, None
         rule.write(program.place, *pieces)
 
     def _frozen(self) -> ShardedArray:
@@ -126,7 +147,8 @@ class ShardedArray(ArrayBase):
         self._refresh()
         snapshot = ShardedArray(self._piece, self._spec)
         self._clock = snapshot._clock = clock = self._clock or Clock()
-        clock.snapshots = [*(old for old in clock.snapshots if old() is not None), weakref.ref(snapshot)]
+        clock.snapshots = clock.snapshots or weakref.WeakValueDictionary()
+        clock.snapshots[id(snapshot)] = snapshot
         return snapshot
 
     def _holding(self, values: Any) -> Any:
@@ -181,7 +203,7 @@ class ShardedArray(ArrayBase):
     def _number(self) -> Any:
         if self.ndim:
             raise ArgumentTypeError(f"only a 0-d array can be converted to a Python scalar, not {self!r}: see gather()")
-        return on_host(self.gather())[()]
+        return to_host(self.gather())[()]
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -205,6 +227,16 @@ class ShardedArray(ArrayBase):
 
     def __format__(self, form: str) -> str:
         return format(self._number(), form) if form else str(self)
+
+
+def _only_numbers(tree: Any) -> bool:
+    found = [leaf for leaf in optree.tree_leaves(tree) if isinstance(leaf, Operand)]
+    return bool(found) and all(isinstance(leaf, ShardedArray) and leaf._is_number() for leaf in found)
+
+
+def _on_numbers(function: Any, *arguments: Any) -> Any:
+    plain: Any = optree.tree_map(lambda leaf: leaf._number() if isinstance(leaf, Operand) else leaf, arguments)  # type: ignore[arg-type]
+    return function(*plain[0], **plain[1])
 
 
 def as_root(root: Any, mesh: Mesh) -> int:
@@ -268,16 +300,22 @@ def _unpacked(operands: Sequence[Any]) -> tuple[list[Spec], list[Any]]:
 class _Program:
     """All that running a step on this rank needs, worked out once from shapes and layouts."""
 
-    def __init__(self, step: Step, given: Sequence[Spec], finishes: bool) -> None:
+    def __init__(self, step: Step, given: Sequence[Spec], eager: bool) -> None:
         if step.output.dtype.hasobject:
             raise ArgumentTypeError(f"{step.rule.name} would give a sharded array of dtype {step.output.dtype}")
         self.place, self.kernel = Place(step, step.output.layout.mesh.communicator().rank), step.rule.kernel
-        pairs = enumerate(zip(given, step.inputs, strict=True))
-        self.moves = [(position, mover) for position, (old, new) in pairs for mover in movers(old, new)]
+        self.moves: list[tuple[int, Mover]] = []
+        self.finishing: list[tuple[int, Spec]] = []  # inputs that the caller finishes, since it may have done so before
+        for position, (old, new) in enumerate(zip(given, step.inputs, strict=True)):
+            if eager and old.layout and old.layout.pending and not new.layout.pending:
+                self.finishing.append((position, _one_of(new)))
+            else:
+                self.moves += [(position, mover) for mover in movers(old, new)]
+        finishes = eager and not step.output.ndim and not isinstance(step.rule, Pin)
         self.plain = [position for position, spec in enumerate(given) if type(spec) is Spec and spec.layout is None]
         self.output = _finished(step.output) if finishes else _one_of(step.output)
         self.finishers = movers(step.output, self.output)
-        self.stays = not (self.moves or step.output.layout.pending)
+        self.stays = not (self.moves or self.finishing or step.output.layout.pending)
 
     def laid_out(self, pieces: list[Any], like: Any) -> list[Any]:
         for position, mover in self.moves:
@@ -299,19 +337,18 @@ class _Program:
 
 @remembered
 def _natural_program(rule: Rule, *specs: Spec) -> _Program:
-    step = natural_step(rule, specs)
-    return _Program(step, specs, finishes=not step.output.ndim and not isinstance(rule, Pin))
+    return _Program(natural_step(rule, specs), specs, eager=True)
 
 
 @remembered
 def _chosen_program(step: Step, *specs: Spec) -> _Program:
-    return _Program(step, specs, finishes=False)
+    return _Program(step, specs, eager=False)
 
 
 def run_step(step: Step, operands: Sequence[Any]) -> ShardedArray:
     """Run an op under chosen layouts, on sharded arrays, plain arrays and numbers. A view shares its input's memory."""
     specs, pieces = _unpacked(operands)
-    like = next((piece for piece in pieces if namespace(piece) is not np), None)
+    like = next((piece for piece in pieces if on_gpu(piece)), None)
     return _chosen_program(step, *specs).run(pieces, like)
 
 

@@ -8,8 +8,7 @@ back to the base. So views behave as NumPy's do even where making them moved dat
 from __future__ import annotations
 
 import itertools
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,13 +24,19 @@ levels = itertools.count(1)
 class Clock:
     """Counts the writes to an array and its views."""
 
-    def __init__(self) -> None:
-        self.time = 0
-        self.snapshots: list[weakref.ref[Any]] = []  # arrays that must copy their piece before the next write
+    time = 0
+    snapshots: MutableMapping[int, Any] | None = None  # arrays that must copy their piece before the next write
 
 
 def _method(function: Any) -> Callable[..., Any]:
     return FUNCTIONS[function]
+
+
+def _ruleless(name: str) -> Callable[..., Any]:
+    def method(self: ArrayBase, *arguments: Any, **options: Any) -> Any:
+        raise elementwise.no_rule(f"ndarray.{name}")
+
+    return method
 
 
 def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
@@ -233,6 +238,7 @@ class ArrayBase(Operand):
     cumsum, cumprod, dot, trace, diagonal = map(_method, (np.cumsum, np.cumprod, np.dot, np.trace, np.diagonal))
     ravel, squeeze, swapaxes, repeat, take = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.repeat, np.take))
     copy, clip, round = map(_method, (np.copy, np.clip, np.round))
+    sort, argsort, partition, nonzero, view = map(_ruleless, ("sort", "argsort", "partition", "nonzero", "view"))
     astype, __copy__ = elementwise.astype, _method(np.copy)
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
     real, imag = property(_method(np.real)), property(_method(np.imag))

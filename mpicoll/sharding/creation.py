@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError, ValueMismatchError, name_ranks
+from mpicoll.payloads.devices import namespace
 from mpicoll.reduction.types import kind
 from mpicoll.sharding.agreement import Agreement, checksum
 from mpicoll.sharding.array import ShardedArray, as_root, full_text, held_by
@@ -15,7 +16,7 @@ from mpicoll.sharding.layout import Box, Layout, Shape, Spec, as_shape, box_shap
 from mpicoll.sharding.mesh import Mesh
 from mpicoll.sharding.ops.shapes import pin
 from mpicoll.sharding.routes import carrier
-from mpicoll.sharding.rule import as_array, namespace
+from mpicoll.sharding.rule import as_array
 from mpicoll.sharding.transfer import move, move_to_new_memory
 
 Source = Callable[[int, int], np.ndarray]  # given a place in the flattened array and a count, those elements
@@ -117,7 +118,7 @@ def shard(data: Any, mesh: Mesh, spec: Any, *, root: int | None = None) -> Shard
 def from_local(piece: Any, mesh: Mesh, spec: Any) -> ShardedArray:
     """The array made of each rank's piece, which is not copied. Pieces may have any length along a cut dimension.
 
-    With a `Layout` that has a reduction pending, the pieces along those mesh axes are its parts.
+    With a `Layout` that has a reduction pending, the pieces along those mesh axes are its parts, and are copied.
     """
     with agreement_on(mesh, "from_local") as call:
         piece, layout = as_array(piece), layout_on(mesh, spec)
@@ -140,7 +141,8 @@ def from_local(piece: Any, mesh: Mesh, spec: Any) -> ShardedArray:
     _require_equal(reports[:, -1], owners, f"from_local: pieces that spec {layout.spec} makes copies differ: {{}}")
     layout = Layout(mesh, layout.axes, layout.partial, bounds=bounds, divisor=layout.divisor)
     whole = Spec([ends[-1] for ends in bounds], layout, piece.dtype)
-    return ShardedArray(piece.astype(carrier(whole), copy=not getattr(piece.flags, "writeable", True)), whole)
+    copies = bool(layout.pending) or not getattr(piece.flags, "writeable", True)
+    return ShardedArray(piece.astype(carrier(whole), copy=copies), whole)
 
 
 def _around_mesh(arguments: tuple[Any, ...], mesh: Any, spec: Any) -> tuple[list[Any], Any, Any]:

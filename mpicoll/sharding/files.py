@@ -5,6 +5,7 @@ import math
 import os
 import secrets
 import shutil
+import tokenize
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,11 +13,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
+from mpicoll.payloads.devices import to_host
 from mpicoll.sharding.array import ShardedArray, full_text, moved
 from mpicoll.sharding.creation import agreement_on, created, fill_box, spec_on
 from mpicoll.sharding.layout import Box, Layout, Shape, Spec, box_shape
 from mpicoll.sharding.mesh import Mesh
-from mpicoll.sharding.rule import on_host
 
 _SHORT_RUN = 4096  # bytes; file systems write less than this slowly, by reading the block around it
 _MANY_RUNS = 1024
@@ -29,7 +30,7 @@ def save(path: str | os.PathLike[str], array: ShardedArray) -> None:
         raise ArgumentTypeError(f"save takes a path and a sharded array, not {type(array).__name__}")
     with agreement_on(array.mesh, "save") as call:
         final = Path(path).resolve()
-        call.about = f"{full_text(array.spec)} to {final}"
+        call.about = f"{full_text(array.spec)} to {final.name}"
         if array.dtype.type.__module__ == "ml_dtypes":
             raise ArgumentTypeError(f"a .npy file cannot record dtype {array.dtype}: convert it with astype first")
     comm, array = call.comm, moved(array, _in_long_runs(array.spec))
@@ -41,7 +42,7 @@ def save(path: str | os.PathLike[str], array: ShardedArray) -> None:
         with call:
             copies = [axis for axis in array.mesh.names if axis not in array.layout.cutting]
             if not array.mesh.index(copies)[comm.rank] and array.local.size:
-                _write_piece(draft, on_host(array.local), array.local_slices, array.shape)
+                _write_piece(draft, to_host(array.local), array.local_slices, array.shape)
         with call:
             if comm.rank == 0:
                 draft.replace(final)
@@ -100,7 +101,7 @@ def _read_header(file: BinaryIO) -> tuple[Shape, bool, np.dtype, int]:
     """The shape, whether the order is Fortran's, the dtype, and where the data starts."""
     try:
         mapped = npy.open_memmap(file.name, "r")  # the one public reader of every version of the header
-    except (ValueError, SyntaxError, OverflowError, EOFError) as error:
+    except (ValueError, TypeError, SyntaxError, OverflowError, tokenize.TokenError) as error:
         problem = (
             "is truncated"
             if "greater than file size" in str(error)

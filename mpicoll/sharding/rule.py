@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from mpicoll.errors import ArgumentTypeError
+from mpicoll.payloads.devices import on_gpu
 from mpicoll.sharding.layout import Bounds, Box, Layout, Scalar, Shape, Spec, box_shape
 from mpicoll.sharding.routes import Leg, carrier
 
@@ -182,21 +183,9 @@ _NUMBERS: tuple[Any, ...] = (bool, int, float, complex, *(np.dtype(code).type fo
 _SCALARS = {number: (Scalar(number(1), False), Scalar(number(1), True)) for number in _NUMBERS}
 
 
-def namespace(piece: Any) -> Any:
-    """`cupy` for its arrays, and otherwise `numpy`."""
-    if type(piece) is np.ndarray:
-        return np
-    cupy = sys.modules.get("cupy")
-    return cupy if cupy and isinstance(piece, cupy.ndarray) else np
-
-
-def on_host(piece: Any) -> np.ndarray:
-    return piece if namespace(piece) is np else piece.get()
-
-
 def as_operand(x: Any) -> Any:
     """A number or an array as it is, and anything else as a NumPy array."""
-    if isinstance(x, Operand) or type(x) in _SCALARS or type(x) is np.ndarray or namespace(x) is not np:
+    if isinstance(x, Operand) or type(x) in _SCALARS or type(x) is np.ndarray or on_gpu(x):
         return x
     if isinstance(x, np.ma.MaskedArray):
         raise ArgumentTypeError("sharded arrays have no masks: shard the data and the mask as two arrays")
@@ -212,7 +201,7 @@ def describe(operand: Any) -> Spec:
     if isinstance(operand, Operand):
         return operand._spec
     if scalars := _SCALARS.get(type(operand)):
-        size = abs(operand if type(operand) is int else complex(operand))
+        size = abs(operand) if type(operand) in (int, float) else math.hypot(operand.real, operand.imag)
         return scalars[1e-15 < size < 1e15]
     return _plain_spec(operand.shape, None, operand.dtype)
 

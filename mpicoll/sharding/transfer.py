@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpicoll.payloads.devices import namespace
 from mpicoll.sharding.layout import Box, Shape, Spec, box_shape, subdivide
 from mpicoll.sharding.mesh import remembered
 from mpicoll.sharding.ops.reductions import divided, identity
 from mpicoll.sharding.routes import Leg, carrier, overlap, route, within
-from mpicoll.sharding.rule import namespace
 
 Mover = Callable[[Any], Any]
 _SMALLEST_ROUND = 32 << 10  # bytes sent and received; below this, latency matters more than memory
-_CACHED_ROUND = 512 << 10  # a round this small is packed and unpacked without leaving the cache
+_CACHED_ROUND = 1 << 20  # a round this small is packed and unpacked without leaving the cache
 _MOST_ROUNDS = 64
 
 
@@ -99,6 +99,8 @@ class _Round(NamedTuple):
     arriving: list[_Part]
     sent_size: int
     arriving_size: int
+    sent_from: slice | None  # where the bytes lie in the old piece, if they need no packing
+    arriving_at: slice | None  # likewise in the new piece
 
 
 def _count_rounds(leg: Leg) -> int:
@@ -125,9 +127,22 @@ def _packed(boxes: dict[int, Box], piece: Box) -> tuple[list[_Part], dict[int, i
     return [_Part(within(box, piece), slice(*ends), box_shape(box)) for box, ends in parts if ends[0] < ends[1]], sizes
 
 
+def _as_one_run(parts: list[_Part], shape: Shape, itemsize: int) -> slice | None:
+    """The bytes of a C-ordered piece that the parts make up, if they follow one another there without a gap."""
+    offsets = set()
+    for key, stretch, _ in parts:
+        first = int(np.ravel_multi_index([side.start for side in key], shape))
+        last = int(np.ravel_multi_index([side.stop - 1 for side in key], shape))
+        offsets |= {first - stretch.start, last + 1 - stretch.stop}
+    if len(offsets) != 1:
+        return None
+    start = offsets.pop()
+    return slice(start * itemsize, (start + parts[-1].stretch.stop) * itemsize)
+
+
 def _plan_rounds(leg: Leg, rank: int) -> list[_Round]:
     old, new, count = leg.source.box(rank), leg.target.box(rank), _count_rounds(leg)
-    members = leg.source.layout.mesh.members(leg.axes, rank).tolist()
+    members, width = leg.source.layout.mesh.members(leg.axes, rank).tolist(), carrier(leg.source).itemsize
 
     def shared(own: Box, spec: Spec) -> dict[int, list[Box]]:
         boxes = {member: overlap(own, spec.box(member)) for member in members if member != rank}
@@ -138,10 +153,10 @@ def _plan_rounds(leg: Leg, rank: int) -> list[_Round]:
     for turn in range(count):
         sent, sizes = _packed({member: slabs[turn] for member, slabs in leaving.items()}, old)
         arriving, arrivals = _packed({member: slabs[turn] for member, slabs in coming.items()}, new)
-        counts = tuple(sizes.get(member, 0) * carrier(leg.source).itemsize for member in members)
-        rounds.append(
-            _Round(known.setdefault(counts, counts), sent, arriving, sum(sizes.values()), sum(arrivals.values()))
-        )
+        counts = tuple(sizes.get(member, 0) * width for member in members)
+        totals = sum(counts), sum(arrivals.values()) * width
+        runs = _as_one_run(sent, box_shape(old), width), _as_one_run(arriving, box_shape(new), width)
+        rounds.append(_Round(known.setdefault(counts, counts), sent, arriving, *totals, *runs))
     return rounds
 
 
@@ -149,19 +164,25 @@ def _exchanging(leg: Leg, rank: int) -> Mover:
     old, new, dtype, mesh = leg.source.box(rank), leg.target.box(rank), carrier(leg.source), leg.source.layout.mesh
     kept, shape, rounds = overlap(old, new), box_shape(new), _plan_rounds(leg, rank)
     keeps, kept_from, kept_to = 0 not in box_shape(kept), within(kept, old), within(kept, new)
-    most_sent, most_arriving = max(r.sent_size for r in rounds), max(r.arriving_size for r in rounds)
-    width = dtype.itemsize
+    most_sent = max(turn.sent_size for turn in rounds)
+    most_arriving = max(0 if turn.arriving_at else turn.arriving_size for turn in rounds)
 
     def exchange(piece: Any) -> Any:
         xp, group = namespace(piece), mesh.group(leg.axes)
         result = xp.empty(shape, dtype)
-        outgoing, incoming = xp.empty(most_sent * width, np.uint8), xp.empty(most_arriving * width, np.uint8)
+        old_bytes = piece.reshape(-1).view(np.uint8) if piece.flags.c_contiguous else None
+        new_bytes = result.reshape(-1).view(np.uint8)
+        outgoing, incoming = xp.empty(most_sent, np.uint8), xp.empty(most_arriving, np.uint8)
         packed, unpacked = outgoing.view(dtype), incoming.view(dtype)
-        for counts, sent, arriving, sent_size, arriving_size in rounds:
-            for key, stretch, part_shape in sent:
-                packed[stretch].reshape(part_shape)[...] = piece[key]
-            group.alltoallv(outgoing[: sent_size * width], counts, out=incoming[: arriving_size * width])
-            for key, stretch, part_shape in arriving:
+        for counts, sent, arriving, sent_size, arriving_size, sent_from, arriving_at in rounds:
+            if sent_from and old_bytes is not None:
+                message = old_bytes[sent_from]
+            else:
+                message = outgoing[:sent_size]
+                for key, stretch, part_shape in sent:
+                    packed[stretch].reshape(part_shape)[...] = piece[key]
+            group.alltoallv(message, counts, out=new_bytes[arriving_at] if arriving_at else incoming[:arriving_size])
+            for key, stretch, part_shape in () if arriving_at else arriving:
                 result[key] = unpacked[stretch].reshape(part_shape)
         if keeps:
             result[kept_to] = piece[kept_from]

@@ -42,7 +42,7 @@ def spread(rng, mesh, data, to_device=np.asarray):
     spec = mc.Spec(data.shape, random_layout(rng, mesh, data.shape, "sum" if adds_exactly else None), data.dtype)
     if spec.layout.pending:
         parts = rng.integers(-9, 10, (mesh.count(spec.layout.pending), *data.shape)).astype(data.dtype)
-        parts[0] += data - parts.sum(0, data.dtype)
+        parts[0] += data - parts.sum(0)
         data = parts[mesh.index(spec.layout.pending)[mesh.comm.rank], ...]
     return mc.from_local(to_device(data[(*spec.box(mesh.comm.rank), ...)].copy()), mesh, spec.layout)
 

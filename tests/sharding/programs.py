@@ -261,7 +261,7 @@ def rearrangement(d):
         lambda a: (a.T, a.transpose(order), a.transpose(*order)),
         lambda a: (a.swapaxes(one, two), np.moveaxis(a, one, two)),
         lambda a: (np.squeeze(a), np.expand_dims(a, one), np.atleast_3d(a)),
-        lambda a: np.flip(a, axes),
+        lambda a: (np.flip(a, axes), np.tril(a, one), np.triu(a)),
         lambda a: np.broadcast_to(a, wider),
         lambda a: (a.ravel(), a.flatten("F"), a.T.ravel()),
     )

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mpicoll.errors import ArgumentValueError
+from mpicoll.payloads.devices import namespace
 from mpicoll.reduction.ops import OPS
 from mpicoll.sharding.layout import Spec
 from mpicoll.sharding.ops.products import einsum_rule
 from mpicoll.sharding.ops.reductions import identity
-from mpicoll.sharding.rule import FUNCTIONS, Factors, Operand, Place, Rule, as_array, namespace
+from mpicoll.sharding.rule import FUNCTIONS, Factors, Operand, Place, Rule, as_array
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
+from mpicoll.payloads.devices import namespace
 from mpicoll.sharding.layout import Scalar, Shape, Spec, as_shape
 from mpicoll.sharding.ops.slopes import SLOPES, at_least, at_most
 from mpicoll.sharding.rule import (
@@ -21,7 +22,6 @@ from mpicoll.sharding.rule import (
     as_array,
     ghost,
     implements,
-    namespace,
     sample,
 )
 
@@ -261,6 +261,16 @@ def where(condition: Any, *choices: Any) -> Any:
     if not choices:
         raise no_rule("numpy.where with one argument")
     return rule_for(np.where)(condition, *choices)
+
+
+def _triangle(keeps: np.ufunc, m: Any, k: int = 0) -> Any:
+    m = m if m.ndim > 1 else np.broadcast_to(m, m.shape * 2)
+    rows, columns = np.arange(m.shape[-2])[:, None], np.arange(m.shape[-1])
+    return np.where(keeps(fill(m, rows + k, np.intp), columns), m, np.zeros((), m.dtype))
+
+
+implements(np.tril)(partial(_triangle, np.greater_equal))
+implements(np.triu)(partial(_triangle, np.less_equal))
 
 
 @implements(np.clip)

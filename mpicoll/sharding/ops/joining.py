@@ -11,12 +11,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
+from mpicoll.payloads.devices import namespace
 from mpicoll.sharding.layout import Bounds, Shape, Spec, as_shape
 from mpicoll.sharding.ops.elementwise import astype, deliver, no_rule, zeros_like
 from mpicoll.sharding.ops.indexing import along
 from mpicoll.sharding.ops.shapes import Reshape, as_axis, at_least, broadcast_to, ravel, rearranging
 from mpicoll.sharding.ops.taking import Scatter, Take
-from mpicoll.sharding.rule import Cut, Factors, Operand, Place, Rule, as_array, ghost, implements, namespace
+from mpicoll.sharding.rule import Cut, Factors, Operand, Place, Rule, as_array, ghost, implements
 
 
 def _with(shape: Shape, axis: int, length: int) -> Shape:

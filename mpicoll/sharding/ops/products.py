@@ -13,10 +13,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from mpicoll.errors import ArgumentValueError
+from mpicoll.payloads.devices import namespace
 from mpicoll.sharding.layout import Spec
 from mpicoll.sharding.ops.elementwise import astype, deliver, fill, summed_to
 from mpicoll.sharding.ops.shapes import Reshape, Transpose, moveaxis, ravel, view
-from mpicoll.sharding.rule import Factors, Place, Rule, as_array, implements, namespace
+from mpicoll.sharding.rule import Factors, Place, Rule, as_array, implements
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order of einsum's sublist numbers
 _WORTH_PLANNING = 20_000  # multiplications, below which finding the best order of a product costs more than it saves

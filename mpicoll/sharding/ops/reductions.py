@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
 from mpicoll.native import digits
+from mpicoll.payloads.devices import namespace, to_host
 from mpicoll.reduction.axis import reduce_axis
 from mpicoll.reduction.exact import exact_partial, needs_exact_sum, round_digits
 from mpicoll.reduction.ops import OPS, Op, find_op
@@ -21,7 +22,7 @@ from mpicoll.sharding.mesh import remembered
 from mpicoll.sharding.ops.elementwise import astype, deliver, fill, no_rule
 from mpicoll.sharding.ops.shapes import Flip, Reshape, as_axis, ravel
 from mpicoll.sharding.routes import Leg, working_dtype
-from mpicoll.sharding.rule import FUNCTIONS, Dims, Factors, Place, Rule, Step, as_array, implements, namespace, on_host
+from mpicoll.sharding.rule import FUNCTIONS, Dims, Factors, Place, Rule, Step, as_array, implements
 
 _NEVER = np.iinfo(np.intp).max
 
@@ -68,6 +69,14 @@ class Reduce(Rule):
     def name(self) -> str:
         return self.op.name
 
+    @cached_property
+    def _local_op(self) -> str:
+        return "sum" if self.op.averages else self.op.name
+
+    @cached_property
+    def _working(self) -> np.dtype:
+        return working_dtype(self.dtype)
+
     def _count(self, x: Any) -> int:
         return math.prod(x.shape[axis] for axis in self.axes)
 
@@ -81,10 +90,9 @@ class Reduce(Rule):
 
     def kernel(self, place: Place, *pieces: Any) -> Any:
         x, op = pieces[0], self.op
-        if op.identity is None and not x.size:
+        if not x.size and op.identity is None:
             return namespace(x).full(place.shape, identity(op.name, place.dtype), place.dtype)
-        name = "sum" if op.averages else op.name
-        total = reduce_axis(x, name, self.axes, keepdims=self.keepdims, dtype=working_dtype(place.dtype))
+        total = reduce_axis(x, self._local_op, self.axes, keepdims=self.keepdims, dtype=self._working)
         if op.averages and not place.pending:
             total = divided(total, self._count(place.step.inputs[0]), total if total.ndim else None)
         return total if total.dtype == place.dtype else total.astype(place.dtype)
@@ -129,7 +137,7 @@ class ExactReduce(Reduce):
         if not (legs := self.exchanges(place.step)):
             return reduce_axis(x, self.op.name, self.axes, keepdims=self.keepdims, dtype=self.dtype, exact=True)
         reduction = reduction_for(self.op, x.dtype, self.dtype)
-        total = whole.layout.mesh.group(legs[0].axes).allreduce(exact_partial(on_host(x), reduction, self.axes))
+        total = whole.layout.mesh.group(legs[0].axes).allreduce(exact_partial(to_host(x), reduction, self.axes))
         return namespace(x).asarray(round_digits(total, reduction, self._count(whole)).reshape(place.shape))
 
 
@@ -239,6 +247,12 @@ def _rule(
     return Reduce(op, axes, keepdims, result if working_dtype(result) == accumulator else accumulator), result
 
 
+@lru_cache(maxsize=1024)
+def _plain_rule(name: str, ndim: int, axis: int | None, keepdims: bool, source: np.dtype) -> Reduce:
+    """For the commonest calls, whose result has NumPy's own dtype."""
+    return Reduce(OPS[name], as_axes_of(Spec((1,) * ndim), axis), keepdims, reduction_for(OPS[name], source).result)
+
+
 def reduce_along(x: Any, name: str, axis: Any, keepdims: bool, dtype: Any = None) -> Any:
     """With the op table's type rules, which convert to `dtype` once, at the end."""
     rule, dtype = _rule(name, as_axes_of(x, axis), keepdims, x.dtype, None if dtype is None else np.dtype(dtype))
@@ -260,6 +274,8 @@ def reduce_any(x: Any, op: Any, axis: Any, *, keepdims: bool, dtype: Any, out: A
 
 def _numpys(name: str, a: Any, axis: Any, dtype: Any, out: Any, keepdims: Any, initial: Any, where: Any) -> Any:
     """As NumPy's own function, which converts each element to `dtype` first."""
+    if dtype is out is initial is None and where is True and (axis is None or type(axis) is int):
+        return _plain_rule(name, a._spec.ndim, axis, bool(keepdims), a._spec.dtype)(a)
     if dtype is None and out is not None and OPS[name].is_arithmetic and kind(out.dtype) in "fc":
         dtype = np.promote_types(out.dtype, a.dtype)
     if dtype is not None and not np.can_cast(a.dtype, dtype, "same_kind"):

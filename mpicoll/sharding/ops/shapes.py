@@ -11,10 +11,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from mpicoll.errors import ArgumentValueError
+from mpicoll.payloads.devices import namespace
 from mpicoll.sharding.layout import Bounds, Layout, Shape, Spec, as_axes, as_shape
 from mpicoll.sharding.mesh import Axes, Mesh
 from mpicoll.sharding.ops.elementwise import aligned, common_shape, read_only_view, summed_to
-from mpicoll.sharding.rule import ANY_OP, Cut, Factors, Operand, Place, Rule, as_array, ghost, implements, namespace
+from mpicoll.sharding.rule import ANY_OP, Cut, Factors, Operand, Place, Rule, as_array, ghost, implements
 
 
 def view(x: Any, rule: Rule) -> Any:

@@ -218,7 +218,8 @@ UFUNCS = {
     name: _Ufunc(getattr(np, name))
     for name in """add subtract multiply divide floor_divide remainder power negative absolute square sqrt minimum
     maximum logical_and logical_or logical_not bitwise_and bitwise_or bitwise_xor invert left_shift right_shift equal
-    not_equal less less_equal greater greater_equal isnan isfinite matmul""".split()  # noqa: SIM905
+    not_equal less less_equal greater greater_equal isnan isfinite matmul positive conjugate sign exp log tanh
+    fmod""".split()  # noqa: SIM905
 }
 FUNCTIONS = {
     "array": array,
@@ -234,7 +235,8 @@ FUNCTIONS = {
 for _way, _names in {
     _view: "moveaxis transpose swapaxes array_split split broadcast_to expand_dims squeeze atleast_1d",
     _later: """zeros ones full arange zeros_like ones_like concatenate stack where take argsort sort cumsum diff
-    searchsorted sum prod min max any all mean array_equal""",
+    searchsorted sum prod min max any all mean array_equal argmin argmax clip copy cumprod einsum imag isclose
+    nan_to_num real round tile""",
     _now: "unique flatnonzero nonzero repeat",
 }.items():
     FUNCTIONS |= {name: _through(_way, getattr(np, name)) for name in _names.split()}
@@ -244,7 +246,22 @@ for _name in ("shape", "dtype", "strides", "size", "ndim", "itemsize", "nbytes")
 ndarray.T = property(_through(_view, np.transpose))
 for _name in ("view", "transpose", "swapaxes", "squeeze"):
     setattr(ndarray, _name, _through(_view, getattr(np.ndarray, _name)))
-for _name in ("sum", "prod", "min", "max", "any", "all", "mean", "cumsum", "argsort", "take"):
+for _name in (
+    "sum",
+    "prod",
+    "min",
+    "max",
+    "any",
+    "all",
+    "mean",
+    "cumsum",
+    "argsort",
+    "take",
+    "argmin",
+    "argmax",
+    "repeat",
+    "nonzero",
+):
     setattr(ndarray, _name, FUNCTIONS[_name])
 for _name in ("item", "tolist", "__bool__", "__int__", "__float__", "__complex__"):
     setattr(ndarray, _name, lambda self, name=_name: getattr(self.get(), name)())
