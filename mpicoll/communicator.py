@@ -20,13 +20,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mpicoll.algorithms.choice import Algorithm
+from mpicoll.algorithms.machine import Machine
 from mpicoll.calls import replay
 from mpicoll.calls.description import Request
 from mpicoll.calls.movement import describe_movement
 from mpicoll.calls.point_to_point import send_and_receive
 from mpicoll.calls.reductions import describe_reduction
 from mpicoll.calls.session import Session
-from mpicoll.calls.structure import describe_barrier, describe_empty, describe_split
+from mpicoll.calls.structure import describe_barrier, describe_empty, describe_split, describe_tuned
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError, RankError
 from mpicoll.failure import process
 from mpicoll.failure.guard import guarded
@@ -235,9 +236,14 @@ class Communicator:
     def split(self, color: int | None, key: int | None = None) -> Communicator | None:
         """Collective. The ranks that give this color, ordered by key and then by rank. A color of None gets None."""
         group = self._session.perform(describe_split, color, key)[0]
-        if group is None:
-            return None
-        part = object.__new__(Communicator)
+        return None if group is None else self._derive(group, self._group.models)
+
+    def tuned(self, machine: Machine) -> Communicator:
+        """Collective. The same ranks, for which `auto` picks what is quickest on `machine`, as it does in all parts."""
+        return self._derive(self._session.perform(describe_tuned, machine)[0], (machine,))
+
+    def _derive(self, group: Group, models: tuple[Machine, ...]) -> Communicator:
+        part, group.models = object.__new__(Communicator), models
         part._adopt(group, self.timeout)
         return part
 

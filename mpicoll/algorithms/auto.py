@@ -1,8 +1,9 @@
-"""What `auto` runs: the cheapest way on the machine model. All ranks choose alike, since no timing comes into it."""
+"""What `auto` runs: the cheapest way by the machine models. All ranks choose alike, since no timing comes into it."""
 
 from contextlib import suppress
 from enum import Enum
 from itertools import product
+from math import prod
 
 from mpicoll.algorithms.choice import ALGORITHMS, Algorithm, Hierarchical, builder_for, names_for
 from mpicoll.algorithms.hierarchy import compose, stages_of
@@ -14,6 +15,10 @@ from mpicoll.errors import ArgumentValueError
 
 RIDING_BYTES = 16 << 10  # the most that a message of the agreement carries
 MOST_LISTED_INPUTS = 64  # that one kernel reads
+
+Models = tuple[Machine, ...]
+# Told nothing, `auto` takes what is least bad on both a fast network and a slow one.
+UNKNOWN_MACHINE: Models = Machine(), Machine(network_latency=20e-6, network_bandwidth=1e9 / 8)
 
 
 class Ride(Enum):
@@ -42,31 +47,31 @@ def _stays_narrow(volume: Volume, topology: Topology) -> bool:
     return volume.widens and topology.most == 1
 
 
-def choose(volume: Volume, wanted: Algorithm, topology: Topology, machine: Machine, shared: bool = False) -> Algorithm:
+def choose(volume: Volume, wanted: Algorithm, topology: Topology, models: Models, shared: bool = False) -> Algorithm:
     """`wanted`, with each `auto` in it settled. `shared` says that the node engine is at hand."""
     if wanted == "auto" and (topology.most == 1 or len(topology.nodes) == 1):
-        candidates: list[Algorithm] = [*_flat(volume, topology, machine)]
+        candidates: list[Algorithm] = [*_flat(volume, topology)]
     elif wanted == "auto":
-        candidates = _hierarchies(volume, Hierarchical(), topology, machine)
+        candidates = _hierarchies(volume, Hierarchical(), topology)
         # Every block of an alltoall crosses the network once anyway, so going by rails only saves messages.
         candidates += names_for("alltoall") if volume.collective == "alltoall" else []
     elif isinstance(wanted, Hierarchical):
-        candidates = _hierarchies(volume, wanted, topology, machine)
+        candidates = _hierarchies(volume, wanted, topology)
     else:
         return wanted
-    return min(candidates, key=lambda candidate: price(volume, candidate, topology, machine, shared))
+    return min(candidates, key=lambda way: prod(price(volume, way, topology, model, shared) for model in models))
 
 
-def _flat(volume: Volume, topology: Topology, machine: Machine) -> list[str]:
+def _flat(volume: Volume, topology: Topology) -> list[str]:
     names = names_for(volume.collective)
     if not _stays_narrow(volume, topology):
         return names
-    return [name for name in names if not sends_partials(volume, name, topology.size, machine)] or names
+    return [name for name in names if not sends_partials(volume, name, topology.size)] or names
 
 
-def _hierarchies(volume: Volume, wanted: Hierarchical, topology: Topology, machine: Machine) -> list[Algorithm]:
+def _hierarchies(volume: Volume, wanted: Hierarchical, topology: Topology) -> list[Algorithm]:
     nodes = list(ALGORITHMS) if wanted.node == "auto" else [wanted.node]
-    networks = _flat(volume, topology, machine) if wanted.network == "auto" else [wanted.network]
+    networks = _flat(volume, topology) if wanted.network == "auto" else [wanted.network]
     candidates, usable = [Hierarchical(*levels) for levels in product(nodes, networks)], []
     for candidate in candidates:
         with suppress(ArgumentValueError):
@@ -78,11 +83,16 @@ def _hierarchies(volume: Volume, wanted: Hierarchical, topology: Topology, machi
     return [*usable]
 
 
+def uses_node_engine(wanted: Algorithm) -> bool:
+    """A named algorithm really runs its own pattern, by messages."""
+    return (wanted.node if isinstance(wanted, Hierarchical) else wanted) == "auto"
+
+
 def schedule_for(
-    volume: Volume, wanted: Algorithm, topology: Topology, machine: Machine, rank: int, root: int, shared: bool
+    volume: Volume, wanted: Algorithm, topology: Topology, models: Models, rank: int, root: int, shared: bool
 ) -> Schedule:
-    shared = shared and (wanted == "auto" or (isinstance(wanted, Hierarchical) and wanted.node == "auto"))
-    chosen = choose(volume, wanted, topology, machine, shared)
+    shared = shared and uses_node_engine(wanted)
+    chosen = choose(volume, wanted, topology, models, shared)
     if isinstance(chosen, Hierarchical):
         schedule = compose(volume.collective, chosen, topology, rank, root, shared)
     else:

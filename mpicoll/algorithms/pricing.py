@@ -13,12 +13,13 @@ from mpicoll.algorithms import doubling
 from mpicoll.algorithms.choice import Algorithm, Hierarchical, Tree, builder_for
 from mpicoll.algorithms.hierarchy import BRANCH, NETWORK, ONE_STEP, count_rails, scratch_of, stages_of
 from mpicoll.algorithms.machine import Machine
-from mpicoll.algorithms.schedule import LANES, PATTERNS, Round, Schedule, Transfer, Volume
+from mpicoll.algorithms.schedule import LANES, PATTERNS, Round, Schedule, Transfer, Volume, wave_scale
 from mpicoll.algorithms.topology import Topology
 from mpicoll.reduction.types import Form
 
 # What the executor itself spends, in seconds.
 _A_ROUND, _A_MESSAGE, _A_PIECE = 2e-6, 1e-6, 0.5e-6
+_ONE_WAY = ("broadcast", "reduce", "gather", "scatter", "scan", "exclusive_scan")
 _MOST_SAMPLED = 4  # of the ranks in the middle of a node
 
 
@@ -32,10 +33,12 @@ class Price(NamedTuple):
     core: float = 0  # for each element, on the busiest core
     link: float = 0  # for each element, on the busiest link
 
-    def seconds(self, elements: float, waves: int, scattered: bool) -> float:
-        wave, pieces = elements / waves, self.pieces * scattered
+    def seconds(self, volume: Volume, waves: int) -> float:
+        wave, pieces = volume.elements / waves, self.pieces * (waves > 1 or volume.collective == "alltoall")
         first = self.latency + pieces + wave * max(self.chain, self.core, self.link)
-        return first + (waves - 1) * max(first / LANES, wave * self.link, self.overhead + pieces + wave * self.core)
+        # Where data comes back to a rank, its lane is taken for the whole chain.
+        lane = 0 if volume.collective in _ONE_WAY else first / LANES
+        return first + (waves - 1) * max(lane, wave * self.link, self.overhead + pieces + wave * self.core)
 
 
 class _Survey(NamedTuple):
@@ -62,8 +65,7 @@ def price(volume: Volume, algorithm: Algorithm, topology: Topology, machine: Mac
         survey = _survey_levels(volume, algorithm, topology, machine, shared)
     else:
         survey = _survey(volume.collective, algorithm, topology.size, topology.most, volume.itemsizes, machine, shared)
-    waves = volume.waves(survey.blocks, survey.scratch)
-    return survey.price.seconds(volume.elements, waves, waves > 1 or volume.collective == "alltoall")
+    return survey.price.seconds(volume, volume.waves(survey.blocks, survey.scratch, wave_scale(len(topology.nodes))))
 
 
 def price_agreement(topology: Topology, machine: Machine, carried: int = 0, listed: bool = False) -> float:
@@ -76,9 +78,9 @@ def price_agreement(topology: Topology, machine: Machine, carried: int = 0, list
     )
 
 
-def sends_partials(volume: Volume, algorithm: str | Tree, size: int, machine: Machine) -> bool:
+def sends_partials(volume: Volume, algorithm: str | Tree, size: int) -> bool:
     """Between `size` nodes of one rank each."""
-    return _survey(volume.collective, algorithm, size, 1, volume.itemsizes, machine, False).sends_partials
+    return _survey(volume.collective, algorithm, size, 1, volume.itemsizes, Machine(), False).sends_partials
 
 
 def _survey_levels(

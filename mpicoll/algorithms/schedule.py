@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mpicoll.reduction.types import Form
 
-LANES = 7  # waves in flight at a time
+LANES = 4  # waves in flight at a time; with more, they queue on a link and hold each other up
 SEGMENT_BYTES = 256 << 10  # the most of a block that is in one wave
 _LANE_BYTES = 3 << 20  # the most scratch space for one wave
 _ROOM_A_PIECE = 16 << 10
@@ -124,13 +124,18 @@ class Volume(NamedTuple):
         raw, partial, final = self.itemsizes
         return max(raw, final) <= 2 < partial
 
-    def waves(self, blocks: int, scratch: float, scale: int = 1) -> int:
+    def waves(self, blocks: int, scratch: float, scale: float = 1) -> int:
         """`scale` makes each that many times larger."""
         if PATTERNS[self.collective].free_cut:
             longest, room = self.elements / blocks, _LANE_BYTES
         else:  # every wave has a piece of every rank's block, and pieces must not be crumbs
             longest, room = self.longest, max(_LANE_BYTES, _ROOM_A_PIECE * self.elements // max(self.longest, 1))
         return int(max(longest / SEGMENT_BYTES, self.elements * scratch / room) * max(self.itemsizes) / scale) + 1
+
+
+def wave_scale(nodes: int) -> float:
+    """Across a network, smaller waves fill the pipeline sooner, and the link hides what each one costs."""
+    return 1.5 if nodes == 1 else 0.5
 
 
 def one(block: int) -> range:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpicoll.algorithms.choice import ALGORITHMS
 from mpicoll.communicator import Communicator
 from mpicoll.errors import ArgumentValueError
 from mpicoll.reduction.ops import OPS
@@ -58,7 +59,7 @@ _WORDS = {
     "op": list(_MPI_OPS),
     "dtype": ["float32", "float64", "float16", "bfloat16", "int64"],
     "buffers": ["out", "in-place", "new", "shared", "shared-in-place", "strided", "scalar"],
-    "algorithm": ["auto", "centralized", "tree", "ring", "pairwise"],
+    "algorithm": ["auto", *ALGORITHMS],
 }
 
 

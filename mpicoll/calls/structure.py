@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll.algorithms.choice import normalize
+from mpicoll.algorithms.machine import Machine
 from mpicoll.calls.array_plan import ArrayPlan
 from mpicoll.calls.description import Call, Finished, Plan, Request, as_integer
 from mpicoll.errors import ArgumentTypeError, OutOfMemoryError
@@ -46,6 +47,12 @@ def describe_split(group: Group, color: Any, key: Any) -> Request:
     color = None if color is None else as_integer("color", color)
     key = group.rank if key is None else as_integer("key", key)
     return Request(Call("split"), partial(_agreeing_first, _split), (color, key))
+
+
+def describe_tuned(group: Group, machine: Any) -> Request:
+    if not isinstance(machine, Machine):
+        raise ArgumentTypeError(f"tuned takes an mc.Machine, not {machine!r}")
+    return Request(Call("tuned", (("machine", machine),)), partial(_agreeing_first, _split), (0, group.rank))
 
 
 def _split(group: Group, choice: tuple[int | None, int]) -> Group | None:

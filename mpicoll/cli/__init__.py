@@ -10,6 +10,7 @@ from mpicoll import Error, __version__
 COMMANDS = {
     "run": "start a script on several ranks",
     "bench": "time collectives beside the MPI library's own",
+    "simulate": "predict the collectives' times on a model of a machine, and show what auto would choose",
     "doctor": "check this machine's MPI, shared memory and kernels, and say how to fix what is wrong",
 }
 

@@ -2,16 +2,15 @@
 
 import argparse
 import json
-import re
 
 from mpicoll.bench.cases import Case
 from mpicoll.cli import run as run_command
+from mpicoll.cli.quantities import byte_sizes
 
 # 16 B to 128 MiB: every second power of two, and between each pair a size that is round in no base.
 SIZES = sorted(
     {*(16 << shift for shift in range(0, 23, 2)), *(int(9.3 * 4**step) * 4 for step in range(11)), 128 << 20}
 )
-_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,17 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a collective, op, dtype, kind of buffers or algorithm, joined by commas: allreduce,max,float64,in-place",
     )
     parser.add_argument("-n", "--ranks", type=run_command.rank_count, default=2, help="how many ranks (default: 2)")
-    parser.add_argument("--sizes", type=_sizes, default=SIZES, help="bytes of each rank's input, as in 16,3000,1M")
+    parser.add_argument("--sizes", type=byte_sizes, default=SIZES, help="bytes of each rank's input, as in 16,3000,1M")
     parser.add_argument("--seconds", type=float, default=0.15, help="roughly how long to spend on each size")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each case")
     run_command.add_launch_arguments(parser)
-
-
-def _sizes(text: str) -> list[int]:
-    matches = [re.fullmatch(r"(\d+) ?(?:([KMG])I?)?B?", word.strip().upper()) for word in text.split(",")]
-    if not all(matches):
-        raise argparse.ArgumentTypeError(f"sizes are byte counts joined by commas, as in 16,3000,1M, not {text!r}")
-    return [int(match[1]) * _UNITS[match[2] or ""] for match in matches if match]
 
 
 def run(args: argparse.Namespace) -> int:

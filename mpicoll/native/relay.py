@@ -52,8 +52,7 @@ def _finish(node: Any, link: Any, test: int) -> bool:
         if tests > _TESTS_BEFORE_IDLING and not idle(node):
             return False
         release_gil(node)
-        if node.spins == 0:
-            raw.yield_core()
+        raw.yield_core()  # it costs little beside a test, and the peer may be waiting for this very core
     return False
 
 

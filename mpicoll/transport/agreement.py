@@ -17,10 +17,10 @@ import numpy as np
 from mpicoll import native
 from mpicoll.algorithms import doubling
 from mpicoll.algorithms.auto import RIDING_BYTES
-from mpicoll.algorithms.schedule import LANES
 from mpicoll.algorithms.topology import Topology
 from mpicoll.native.layout import COMPUTE, DIGEST_BYTES, MEET, RELAY, TALK, VERIFY
 from mpicoll.reduction.kernels import Combiner
+from mpicoll.transport.fabric import AGREEMENT_TAG
 from mpicoll.transport.link import Link
 from mpicoll.transport.node_jobs import NodeJob, stage_job
 from mpicoll.transport.task import Disagreed, Job, Task, as_bytes
@@ -151,9 +151,9 @@ class _Interpreted:
         wire, agreement = self._group.wire, self._agreement
         exchange, peer, header = agreement.exchanges[index], agreement.peers[index], struct.pack("q", digest)
         if exchange.gets:
-            wire.receive(agreement.inbox, peer, LANES)
+            wire.receive(agreement.inbox, peer, AGREEMENT_TAG)
         if exchange.gives:
             agreement.outbox.data[:DIGEST_BYTES] = header
-            wire.send(agreement.outbox[: DIGEST_BYTES + (length if digest else 0)], peer, LANES)
-        wire.finish(LANES)
+            wire.send(agreement.outbox[: DIGEST_BYTES + (length if digest else 0)], peer, AGREEMENT_TAG)
+        wire.finish(AGREEMENT_TAG)
         return 0 if exchange.gets and agreement.inbox.data[:DIGEST_BYTES] != header else digest

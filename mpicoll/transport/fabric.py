@@ -20,7 +20,6 @@ from uuid import UUID
 
 import numpy as np
 
-from mpicoll.algorithms.schedule import LANES
 from mpicoll.failure import process
 from mpicoll.failure.location import locate
 from mpicoll.failure.notices import Answer, Exit, Mailbox, Question
@@ -32,7 +31,8 @@ if TYPE_CHECKING:
 
 NOTICE_TAG = 0
 PAYLOAD_TAGS = range(1, 1024)
-TAGS_PER_GROUP = LANES + 1  # and one for the agreement
+TAGS_PER_GROUP = 8
+AGREEMENT_TAG = TAGS_PER_GROUP - 1  # counted from a group's first; the others are for lanes
 
 _SECONDS_BEFORE_EXIT_NOTICE = 0.2
 _SECONDS_OF_ABSENCE = 0.02

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll import native
-from mpicoll.algorithms.auto import ordered_schedule_for, schedule_for
-from mpicoll.algorithms.machine import Machine
+from mpicoll.algorithms.auto import UNKNOWN_MACHINE, ordered_schedule_for, schedule_for
 from mpicoll.algorithms.schedule import Schedule
 from mpicoll.algorithms.topology import Topology
 from mpicoll.errors import ArgumentValueError, Error, RankError
@@ -47,7 +46,7 @@ class Group:
         self.rank, self.size = members.index(fabric.rank), len(members)
         self.topology = Topology(fabric.node_of[peer] for peer in members)
         self.neighbours = self.topology.nodes[self.topology.node_of[self.rank]]
-        self.machine, self.meter = Machine(), Meter()
+        self.models, self.meter = UNKNOWN_MACHINE, Meter()
         self.timeout: float | None = None
         self.report_after = seconds_to_report()
         self.mailbox = fabric.mailboxes[self.context]
@@ -127,7 +126,7 @@ class Group:
         if task.ordered:
             return ordered_schedule_for(task.collective, task.algorithm, self.rank, self.size, task.root)
         shared = self.local is not None and task.device != GPU and task.is_compiled
-        return schedule_for(task.volume, task.algorithm, self.topology, self.machine, self.rank, task.root, shared)
+        return schedule_for(task.volume, task.algorithm, self.topology, self.models, self.rank, task.root, shared)
 
     def agree(self, digest: int) -> None:
         """Return once all ranks have given the same digest, or raise `Disagreed`. 0 agrees with nothing."""

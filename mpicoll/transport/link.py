@@ -17,8 +17,8 @@ import numpy as np
 from mpicoll import native
 from mpicoll.algorithms.auto import MOST_LISTED_INPUTS
 from mpicoll.algorithms.doubling import Exchange
-from mpicoll.algorithms.schedule import LANES
 from mpicoll.native import layout
+from mpicoll.transport.fabric import AGREEMENT_TAG
 from mpicoll.transport.mpi import MPI
 from mpicoll.transport.node import new_record
 
@@ -79,7 +79,8 @@ class Link:
         test = int(self._record["done"]), MPI._addressof(self._status), 0, 0, 0, 0
         self._calls[0] = [(_function("MPI_Test"), request, *test) for request in (receiving, sending)]
         for calls, exchange, peer in zip(self._calls[1:], self._exchanges, self._peers, strict=True):
-            member, own_tag, their_tag = group.members[peer], group.tags[group.rank] + LANES, group.tags[peer] + LANES
+            member = group.members[peer]
+            own_tag, their_tag = (group.tags[receiver] + AGREEMENT_TAG for receiver in (group.rank, peer))
             if exchange.gets:
                 calls[0] = _function("MPI_Irecv"), at_inbox, len(inbox), byte, member, own_tag, comm, receiving
             if exchange.gives:
