@@ -10,7 +10,7 @@ VENV := $(if $(filter mpich,$(MPI)),.venv,.venv-$(MPI))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-slow test-gpu test-nvrtc bench lint clean
+.PHONY: demo test test-slow test-cluster test-gpu test-nvrtc bench lint clean
 
 demo: $(VENV)/.runs
 	$(BIN)/mpicoll run -n $(RANKS) examples/data_parallel.py
@@ -20,6 +20,10 @@ test: $(VENV)/.tests
 
 test-slow: $(VENV)/.tests
 	$(BIN)/pytest -m slow --ranks-timeout=900 $(PYTEST_ARGS)
+
+# Needs Debian's iproute2, slurmctld, slurmd and slurm-client, and skips with the reason where it cannot run.
+test-cluster: $(VENV)/.tests
+	$(BIN)/pytest tests/cluster -m cluster -rs $(PYTEST_ARGS)
 
 bench: $(VENV)/.tests
 	$(MAKE) MPI=openmpi .venv-openmpi/.runs

@@ -15,6 +15,8 @@ from mpicoll.errors import ArgumentValueError
 
 RIDING_BYTES = 16 << 10  # the most that a message of the agreement carries
 MOST_LISTED_INPUTS = 64  # that one kernel reads
+# These cross the network no more than they must even without levels, which then only save steps and messages.
+_AS_LEAN_FLAT = {"alltoall": ["pairwise"], "scan": ["ring"], "exclusive_scan": ["ring"]}
 
 Models = tuple[Machine, ...]
 # Told nothing, `auto` takes what is least bad on both a fast network and a slow one.
@@ -49,12 +51,13 @@ def _stays_narrow(volume: Volume, topology: Topology) -> bool:
 
 def choose(volume: Volume, wanted: Algorithm, topology: Topology, models: Models, shared: bool = False) -> Algorithm:
     """`wanted`, with each `auto` in it settled. `shared` says that the node engine is at hand."""
+    if volume.collective.endswith("scan") and wanted == "auto":
+        topology = topology.runs
     if wanted == "auto" and (topology.most == 1 or len(topology.nodes) == 1):
         candidates: list[Algorithm] = [*_flat(volume, topology)]
     elif wanted == "auto":
         candidates = _hierarchies(volume, Hierarchical(), topology)
-        # Every block of an alltoall crosses the network once anyway, so going by rails only saves messages.
-        candidates += names_for("alltoall") if volume.collective == "alltoall" else []
+        candidates += _AS_LEAN_FLAT.get(volume.collective, [])
     elif isinstance(wanted, Hierarchical):
         candidates = _hierarchies(volume, wanted, topology)
     else:

@@ -2,8 +2,8 @@
 
 The ranks that cross the network form rails: rail j is the j-th rank of every node, and carries its share of the data.
 A tree has one leader, so it gives one rail. Other algorithms give as many as the smallest node has ranks. The ranks of
-a node that a rail's rank acts for, itself first, are its branch. Every byte crosses the network as if each node were
-a single rank.
+a node that a rail's rank acts for, itself first, are its branch. The network carries what it would if each node were
+a single rank, and for a scan one step more.
 """
 
 from collections.abc import Callable, Container, Iterable, Sequence

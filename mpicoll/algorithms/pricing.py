@@ -68,12 +68,12 @@ def price(volume: Volume, algorithm: Algorithm, topology: Topology, machine: Mac
     return survey.price.seconds(volume, volume.waves(survey.blocks, survey.scratch, wave_scale(len(topology.nodes))))
 
 
-def price_agreement(topology: Topology, machine: Machine, carried: int = 0, listed: bool = False) -> float:
-    """Seconds for the first step of every call, on which `carried` bytes may ride: combined, or else `listed`."""
+def price_agreement(topology: Topology, machine: Machine, carried: int = 0, grows: bool = False) -> float:
+    """Seconds for every call's first step, with `carried` bytes in each message or, if it `grows`, in the end."""
     nodes = len(topology.nodes)
     within = machine.node.seconds(1, carried) * min(2, nodes) * (topology.most > 1)
     return within + sum(
-        machine.network.seconds(1, carried * (max(len(gives), len(gets)) / nodes if listed else 1))
+        machine.network.seconds(1, carried * (max(len(gives), len(gets)) / nodes if grows else 1))
         for _, gives, gets in doubling.exchanges(0, nodes)
     )
 
@@ -90,10 +90,13 @@ def _survey_levels(
     collective, (raw, partial, final) = volume.collective, volume.itemsizes
     topology = topology.runs if collective.endswith("scan") else topology
     rails, free, stages = count_rails(collective, algorithm, topology), PATTERNS[collective].free_cut, []
-    branch = topology.most / rails
+    branch, nodes = topology.most / rails, len(topology.nodes)
+    if collective.endswith("scan") and nodes > 1:  # all nodes but the last scan, and each hands its result on
+        nodes, crossing = nodes - 1, partial / machine.network_bandwidth
+        stages.append(Price(machine.network_latency + _A_ROUND, _A_ROUND, chain=crossing, link=crossing))
     for level, part, chosen in stages_of(collective, algorithm):
         if level == NETWORK:
-            size, share = len(topology.nodes), branch if collective == "alltoall" else 1 / rails
+            size, share = nodes, branch if collective == "alltoall" else 1 / rails
             link = replace(machine, network_bandwidth=machine.network_bandwidth / rails)
             itemsizes: tuple[int, ...] = partial if topology.most > 1 else raw, partial, final
             across = survey = _survey(part, chosen, size, 1, itemsizes, link, False)

@@ -36,7 +36,8 @@ def predict(
     """`assumed` is what `auto` goes by."""
     shared, on_one_node = uses_node_engine(wanted), len(topology.nodes) == 1
     if wanted == "auto" and not on_one_node and (ride := ride_for(volume, topology)):
-        return Prediction("doubling", price_agreement(topology, machine, ride[1], ride[0] is Ride.LISTED))
+        grows = ride[0] is Ride.LISTED and volume.collective not in ("broadcast", "scatter")
+        return Prediction("doubling", price_agreement(topology, machine, ride[1], grows))
     chosen = choose(volume, wanted, topology, assumed, shared)
     seconds = price(volume, chosen, topology, machine, shared)
     if wanted == "auto" and on_one_node:  # its first step is the agreement

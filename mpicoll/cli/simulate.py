@@ -146,9 +146,7 @@ def _print_table(sweep: Sweep, machine: Machine) -> None:
 
     figures = (Column(heading, justify="right") for heading in ("bytes", *sweep.columns))
     table = Table(*figures, "auto chooses", title=_title(sweep, machine), caption=_describe(machine), box=box.SIMPLE)
-    for size, row, auto in zip(
-        sweep.sizes, zip(*sweep.columns.values(), strict=True), sweep.columns["auto"], strict=True
-    ):
+    for size, auto, *row in zip(sweep.sizes, sweep.columns["auto"], *sweep.columns.values(), strict=True):
         table.add_row(f"{size:,}", *(time(prediction.seconds) for prediction in row), name(auto.algorithm))
     Console(markup=False, width=1000).print(table)  # never cut a figure short to fit
 
