@@ -49,7 +49,9 @@ def main():
     parser.add_argument("--data", nargs="+", default=["normal", "wide"], choices=["normal", "wide", "cancelling"])
     parser.add_argument("--algorithms", nargs="+", default=["auto", "ring", "tree", "centralized"])
     parser.add_argument("--bytes", nargs="+", type=int, default=[16, 20_000, 1_000_000, 12_000_000])
+    parser.add_argument("--op", default="sum", choices=["sum", "mean"])
     parser.add_argument("--blocks", type=int, default=5)
+    parser.add_argument("--shared", action="store_true", help="use buffers from comm.empty")
     arguments, comm, worst = parser.parse_args(), mc.world(), 0
     say = print if comm.rank == 0 else lambda *_: None
     say(f"{comm.size} ranks by {comm.engine}: plain µs, then exact and weighted as multiples of it")
@@ -59,9 +61,11 @@ def main():
             xs = [make_data(comm, name, dtype, size // dtype.itemsize) for size in arguments.bytes]
             for algorithm in arguments.algorithms:
                 line = f"{dtype.name:9}{name:11}{algorithm:12}"
-                for x in xs:
-                    call = partial(comm.allreduce, x, out=np.empty_like(x), algorithm=algorithm)
-                    calls = [call, partial(call, exact=True), partial(call, "mean", weight=comm.rank + 1)]
+                for values in xs:
+                    x, out = ((comm if arguments.shared else np).empty(values.shape, dtype) for _ in range(2))
+                    x[...] = values
+                    call = partial(comm.allreduce, x, op=arguments.op, out=out, algorithm=algorithm)
+                    calls = [call, partial(call, exact=True), partial(call, op="mean", weight=comm.rank + 1)]
                     plain, exact, weighted = seconds(comm, calls, arguments.blocks)
                     worst = max(worst, exact / plain)
                     line += f"{plain * 1e6:10.1f}{exact / plain:6.1f}{weighted / plain:6.1f}"

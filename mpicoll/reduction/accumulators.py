@@ -17,7 +17,6 @@ _Item = TypeVar("_Item")
 
 GROUP = 16  # the most values that one `start` may be given, unless it is `Certified`'s
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-_HUGE = 2.0**960  # 2**63 numbers below this cannot overflow
 
 
 @dataclass(frozen=True)
@@ -83,6 +82,7 @@ class Compensated(Accumulator):
         return super().finish((np.where(np.isfinite(low), high + low, high),), count)
 
 
+@dataclass(frozen=True)
 class Certified(Accumulator):
     """A sum in two `float64`s, and a bound on what they have lost.
 
@@ -90,6 +90,7 @@ class Certified(Accumulator):
     is a NaN that it gives nowhere else, and the element must be summed again in digits.
     """
 
+    huge: float  # a sum of terms below this cannot overflow
     fields = 3
 
     def terms(self, value: Any) -> list[Any]:
@@ -106,7 +107,7 @@ class Certified(Accumulator):
         if self.reduction.source == FLOAT64:
             # With huge terms left out nothing overflows, so an infinite sum is always the true answer.
             for index, term in enumerate(terms):
-                huge = (np.abs(term) >= _HUGE) & np.isfinite(term)
+                huge = (np.abs(term) >= self.huge) & np.isfinite(term)
                 terms[index], doubt = np.where(huge, 0, term), np.where(huge, np.inf, doubt)
         high = terms[0]
         for index, term in enumerate(terms[1:]):

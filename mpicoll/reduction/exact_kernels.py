@@ -20,6 +20,7 @@ from mpicoll.reduction.kernels import Kernel, as_kernel
 from mpicoll.reduction.types import Form, Reduction, kind
 
 _FIELDS, _WIDTH = Certified.fields, 16
+_MOST_RANKS = 1 << 23
 _STATE = np.dtype((FLOAT64, _FIELDS))
 
 
@@ -45,13 +46,13 @@ class ExactCombiner(NamedTuple):
 
     def address(self, sources: tuple[Form, ...], targets: tuple[Form, ...]) -> int | None:
         divisor = self.inputs if self.reduction.op.averages else 1
-        accumulator = exact.certified(self.reduction)
+        accumulator = exact.certified(self.reduction, _MOST_RANKS)
         return None if native.why_unavailable() else _compile(accumulator, self.parts, divisor, sources, targets)
 
     def _combine_in_numpy(
         self, sources: tuple[Form, ...], targets: tuple[Form, ...], buffers: Sequence[np.ndarray], count: int
     ) -> None:
-        accumulator = exact.certified(self.reduction)
+        accumulator = exact.certified(self.reduction, _MOST_RANKS)
         arrays = [
             buffer.view(FLOAT64).reshape(-1, _FIELDS) if form is Form.PARTIAL else buffer.view(dtype)
             for form, buffer in zip(sources + targets, buffers, strict=True)
@@ -85,7 +86,9 @@ def _compile(
     from mpicoll.native.lanes import Unsupported
     from mpicoll.native.vector import Vector
 
-    code, (_, source, _, result) = Emitter(2), accumulator.reduction
+    code, (op, source, wide, result) = Emitter(2), accumulator.reduction
+    # One addition is correctly rounded as it is, also through float32, which has over twice the digits of a half.
+    is_one_addition = sources == (Form.RAW,) * 2 and op.name == "sum" and source == result
     table, count = code.arguments[0], code.arguments[1] * parts
     bases = [(table + 8 * slot).load() for slot in range(len(sources) + len(targets))]
     fields = [range(field, _FIELDS * _WIDTH, _FIELDS) for field in range(_FIELDS)]
@@ -97,6 +100,8 @@ def _compile(
         return tuple(stretch.pick(field) for field in fields)
 
     def finish(state: State, values: list[Any]) -> Vector:
+        if is_one_addition:
+            return accumulator.bits(values[0].astype(wide) + values[1].astype(wide) + 0)  # -0.0 + 0 is 0.0
         slot, signed = code.stack(8 * _WIDTH), np.dtype(f"i{result.itemsize}")
         with code.builder.if_else((state[2] > 0).any(), likely=False) as (in_doubt, certain):
             with in_doubt:

@@ -46,6 +46,7 @@ def test_long_sums_equal_fsum():
     [
         ([1e308, 1e308, -1e308], "sum", 1e308),
         ([1e308, 1e308], "sum", np.inf),
+        ([2.0**999] * 200 + [-(2.0**999)] * 199, "sum", 2.0**999),
         ([1e308, 1e308], "mean", 1e308),
         ([1e308, 1e308, -np.inf], "sum", -np.inf),
         ([np.inf, -np.inf], "sum", np.nan),

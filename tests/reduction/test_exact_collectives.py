@@ -7,6 +7,9 @@ from oracle import REDUCTIONS, algorithms_of, laid_out
 from slow_sums import BFLOAT16, FLOATS, assert_same_bits, exact_rows, hard_columns
 
 import mpicoll as mc
+from mpicoll.reduction.exact_kernels import ExactCombiner
+from mpicoll.reduction.ops import OPS
+from mpicoll.reduction.types import Form, reduction_for
 
 
 def assert_exact_everywhere(comm, xs, op="sum", dtype=None):
@@ -28,16 +31,19 @@ def assert_exact_everywhere(comm, xs, op="sum", dtype=None):
                 assert_same_bits(result, expected)
 
 
-@pytest.mark.ranks(2, 5)
-@pytest.mark.parametrize(
-    ("dtype", "op"), [*((dtype, "sum") for dtype in FLOATS), ("f4", "mean"), ("f8", "mean")], ids=str
-)
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize(("dtype", "op"), [("f2", "sum"), (BFLOAT16, "mean"), ("f4", "sum"), ("f8", "sum")], ids=str)
 def test_hard_sums(each_comm, dtype, op):
-    xs = hard_columns(np.random.default_rng(0), dtype, each_comm.size, 2 * 301)
-    assert_exact_everywhere(each_comm, xs.reshape(-1, 2, 301), op)
+    xs = hard_columns(np.random.default_rng(0), dtype, each_comm.size, 2 * 151)
+    assert_exact_everywhere(each_comm, xs.reshape(-1, 2, 151), op)
 
 
-@pytest.mark.ranks(1, 3)
+@pytest.mark.ranks(5)
+def test_hard_means_where_partial_sums_meet(each_comm):
+    assert_exact_everywhere(each_comm, hard_columns(np.random.default_rng(0), "f8", each_comm.size, 301), "mean")
+
+
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize(
     ("source", "dtype", "op"), [("c16", None, "sum"), ("f8", BFLOAT16, "sum"), ("i8", "f8", "mean")], ids=str
 )
@@ -55,9 +61,10 @@ def test_without_compiled_kernels(comm, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.ranks(10)
-def test_more_ranks_than_a_kernel_takes_at_once(each_comm):
-    assert_exact_everywhere(each_comm, hard_columns(np.random.default_rng(3), "f8", each_comm.size, 500))
+@pytest.mark.ranks(1, 4, 10)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_every_type_on_more_rank_counts(each_comm, dtype):
+    assert_exact_everywhere(each_comm, hard_columns(np.random.default_rng(3), dtype, each_comm.size, 300))
 
 
 @pytest.mark.ranks(5)
@@ -105,3 +112,12 @@ def test_refusals_reach_every_rank(each_comm):
     with pytest.raises(mc.MismatchError, match="exact"):
         each_comm.allreduce(x, exact=each_comm.rank == 0)
     assert each_comm.allreduce(2**60 + 1, exact=True) == 2**61 + 2
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+def test_the_sum_of_two_halves_is_not_rounded_twice(dtype):
+    rng, combiner = np.random.default_rng(5), ExactCombiner(reduction_for(OPS["sum"], dtype), 2)
+    xs, out = rng.integers(1 << 16, size=(2, 10**6), dtype="u2").view(dtype), np.empty(10**6, dtype)
+    xs[:, 0] = -0.0
+    combiner.kernel((Form.RAW, Form.RAW), (Form.FINAL,))([array.view("u1") for array in (*xs, out)], len(out))
+    assert out.tobytes() == mc.reduce_axis(xs, axis=0, exact=True).tobytes()
