@@ -34,7 +34,7 @@ bench: $(VENV)/.tests
 test-gpu: .venv-cuda$(CUDA)/.tests
 	$(<D)/bin/pytest tests -m 'gpu or toolkit' -rs --ranks-timeout=600 $(PYTEST_ARGS)
 
-# The part of test-gpu that needs no GPU, with a quarter of the download.
+# The part of test-gpu that needs no GPU, in under half the space.
 test-nvrtc: .venv-nvrtc/.tests
 	$(<D)/bin/pytest tests/gpu -m toolkit $(PYTEST_ARGS)
 

@@ -14,14 +14,14 @@ import mpicoll as mc
 comm = mc.world()
 devices = comm.allgather(cupy.ones(1).device.id).tolist()
 if comm.rank == 0:
-    print(devices)
+    print(sorted(devices))  # Open MPI may number the ranks of a node in another order
 """
 
 
 @pytest.mark.parametrize(
     ("start", "plain", "env", "devices"),
     [
-        ("", False, {"STAND_IN_DEVICES": 2}, [0, 1, 0]),
+        ("", False, {"STAND_IN_DEVICES": 2}, [0, 0, 1]),
         ("from importlib.util import find_spec; find_spec('cupy')", False, {}, [0, 1, 2]),
         ("import cupy; cupy.cuda.Device(5).use()", False, {}, [5, 5, 5]),
         ("", False, {"STAND_IN_DEVICES": 1}, [0, 0, 0]),  # a scheduler has given each task one GPU

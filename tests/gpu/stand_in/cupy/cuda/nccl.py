@@ -1,5 +1,6 @@
 """NCCL between processes, over files. As in the real one, work runs on the stream and a send waits for its receive."""
 
+import atexit
 import itertools
 import os
 import shutil
@@ -27,7 +28,9 @@ class NcclError(RuntimeError):
 
 
 def get_unique_id():
-    return tempfile.mkdtemp(prefix="stand-in-nccl-").encode()
+    folder = tempfile.mkdtemp(prefix="stand-in-nccl-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder.encode()
 
 
 def groupStart():
