@@ -35,6 +35,13 @@ def test_ranks_are_bound_unless_somebody_chose(job, start, plain, env, devices):
     assert (done.returncode, done.stdout.strip()) == (0, str(devices)), done.stderr
 
 
+def test_binding_under_slurm_needs_no_mpi(job):
+    step = {"SLURM_STEP_NUM_TASKS": 8, "SLURM_STEP_ID": 0, "SLURM_PROCID": 5, "SLURM_LOCALID": 2}
+    source = "import sys, mpicoll; print(mpicoll.bind_gpu(), 'mpi4py.MPI' in sys.modules)"
+    done = job(source, None, env=WITH_STAND_IN | step)
+    assert done.stdout.split() == ["2", "False"], done.stderr
+
+
 def test_binding_with_no_gpu_says_so(job):
     done = job("import mpicoll; mpicoll.bind_gpu()", None, env=WITH_STAND_IN | {"STAND_IN_DEVICES": 0})
     assert "LaunchError: this rank has no GPU that it can use" in done.stderr
