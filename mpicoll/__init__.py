@@ -35,6 +35,8 @@ _HOMES = {
     **dict.fromkeys(["load", "save"], "sharding.files"),
     **dict.fromkeys(["grad", "value_and_grad"], "sharding.gradients"),
     **dict.fromkeys(["propagate", "propagate_grad"], "sharding.propagation"),
+    **dict.fromkeys(["Strategy", "stages", "strategies"], "planning.strategy"),
+    **dict.fromkeys(["Plan", "plan"], "planning.plan"),
 }
 
 if TYPE_CHECKING:
@@ -46,6 +48,11 @@ if TYPE_CHECKING:
     from mpicoll.gpu.binding import bind_gpu as bind_gpu
     from mpicoll.payloads.structured import Ragged as Ragged
     from mpicoll.payloads.structured import SparseRows as SparseRows
+    from mpicoll.planning.plan import Plan as Plan
+    from mpicoll.planning.plan import plan as plan
+    from mpicoll.planning.strategy import Strategy as Strategy
+    from mpicoll.planning.strategy import stages as stages
+    from mpicoll.planning.strategy import strategies as strategies
     from mpicoll.prepared import prepare as prepare
     from mpicoll.reduction.axis import reduce_axis as reduce_axis
     from mpicoll.sharding.array import ShardedArray as ShardedArray

@@ -64,7 +64,15 @@ class LaunchError(Error):
 
 
 class StrategyError(Error, ValueError):
-    """A way of cutting an operation is impossible, or no plan fits."""
+    """A way of cutting an operation is impossible, or no plan fits. `least_memory` is then the limit that would."""
+
+    def __init__(self, message: str, least_memory: int | None = None) -> None:
+        super().__init__(message)
+        self.least_memory = least_memory
+
+
+class NeedsDataError(StrategyError, ArgumentTypeError):
+    """A function that is traced on shapes alone asked for values."""
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

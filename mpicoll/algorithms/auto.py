@@ -14,6 +14,7 @@ from mpicoll.algorithms.topology import Topology
 from mpicoll.errors import ArgumentValueError
 
 RIDING_BYTES = 16 << 10  # the most that a message of the agreement carries
+READ_WHOLE_BYTES = 16 << 10  # the most that a rank reads from its node before slicing, with its second wait, pays
 MOST_LISTED_INPUTS = 64  # that one kernel reads
 # These cross the network no more than they must even without levels, which then only save steps and messages.
 _AS_LEAN_FLAT = {"alltoall": ["pairwise"], "scan": ["ring"], "exclusive_scan": ["ring"]}

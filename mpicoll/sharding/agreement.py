@@ -26,6 +26,8 @@ _KINDS: list[tuple[type[Exception], type[errors.Error], type[errors.Error]]] = [
     (MemoryError, errors.OutOfMemoryError, errors.OutOfMemoryError),
     (FileNotFoundError, errors.MissingFileError, errors.MissingFileError),
     (OSError, errors.FileError, errors.FileError),
+    (errors.NeedsDataError, errors.NeedsDataError, errors.TypeMismatchError),
+    (errors.StrategyError, errors.StrategyError, errors.ValueMismatchError),
     (TypeError, errors.ArgumentTypeError, errors.TypeMismatchError),
     (ValueError, errors.ArgumentValueError, errors.ValueMismatchError),
     (Exception, errors.Error, errors.MismatchError),

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import optree
 
-from mpicoll.errors import ArgumentTypeError
+from mpicoll.errors import ArgumentTypeError, NeedsDataError
 from mpicoll.sharding.base import ArrayBase, levels
 from mpicoll.sharding.layout import Spec
 from mpicoll.sharding.rule import Factors, Operand, Rule, as_operand, describe
@@ -66,7 +66,7 @@ class Tracer(ArrayBase):
         return Tracer(self._graph, self._level, output)
 
     def _needs_data(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise ArgumentTypeError(
+        raise NeedsDataError(
             f"the function needs the values of {self._spec}, but is being traced on shapes alone: control flow and "
             "shapes cannot depend on data here. np.where can often stand in for an `if`"
         )
@@ -87,8 +87,10 @@ def _value_of(operand: Any, graph: Graph) -> Value:
         return operand._value
     operand = as_operand(operand)
     spec = describe(operand)
-    # The function may go on to change a plain array that it has already used.
-    return Value(spec, operand.copy() if spec.ndim and not isinstance(operand, Operand) else operand)
+    # The function may go on to change an array that it has already used.
+    if isinstance(operand, Operand):
+        return Value(spec, operand._frozen())  # type: ignore[attr-defined]
+    return Value(spec, operand.copy() if hasattr(operand, "copy") else operand)
 
 
 def trace(fn: Callable[..., Any], *examples: Any) -> Graph:

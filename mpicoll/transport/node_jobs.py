@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpicoll import native
+from mpicoll.algorithms.auto import READ_WHOLE_BYTES
 from mpicoll.algorithms.schedule import split_evenly
 from mpicoll.native import layout
 from mpicoll.reduction.kernels import Combiner, Kernel
@@ -17,7 +18,6 @@ from mpicoll.transport.task import Disagreed, Task
 
 _LINE = 64
 _PIECE_BYTES = 128 << 10
-_WHOLE_BYTES = 16 << 10  # the most that a rank reads from the others before slicing, with its second wait, pays
 _WHOLE_BYTES_FOR_TWO = 48 << 10  # two ranks move no fewer bytes by slicing, and only save arithmetic
 _IN_OUTPUTS_BYTES = 64 << 10  # the least for which saving copies pays for the waits
 # While a buffer is in its owner's cache, reading it from another core takes it away, and the owner pays to get it back.
@@ -145,7 +145,7 @@ def _slicing_pays(task: Task, size: int, source_bytes: int) -> bool:
         return True
     if size == 2:  # the result goes back over the operand, so it must be the same size
         return task.collective == "allreduce" and _keeps_size(task) and source_bytes > _WHOLE_BYTES_FOR_TWO
-    return task.collective in ("allreduce", "reduce") and source_bytes * (size - 1) > _WHOLE_BYTES
+    return task.collective in ("allreduce", "reduce") and source_bytes * (size - 1) > READ_WHOLE_BYTES
 
 
 def _keeps_size(task: Task) -> bool:
