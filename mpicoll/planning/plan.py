@@ -130,10 +130,9 @@ def plan(
             found = solution.picks, solution.gap, space.problem().memory(solution.picks)
         picks, gap, memory = comm.broadcast([found] if found else None)[0] if comm else found  # type: ignore[misc]
     if (peak := int(memory.max())) > limit:
-        doubt = f" (the search was cut short, and up to {gap:.1%} less may exist)" if gap else ""
+        doubt = ", as far as the search could tell before it was cut short" if gap else ""
         raise StrategyError(
-            f"no plan on {mesh} fits the memory limit: the least memory that would is {peak} bytes a device{doubt}, "
-            f"and the limit is {memory_limit}",
+            f"no plan fits memory_limit: the least memory that would is {peak} bytes a device{doubt}",
             least_memory=peak,
         )
     return Plan(capture, prices, space.actions(picks, memory), float(gap), name)
@@ -145,7 +144,7 @@ def _together(mesh: Mesh) -> AbstractContextManager[Any]:
 
 def _nodes(mesh: Mesh, machine: Machine | None) -> list[int]:
     """A running job knows where its ranks are, unless the user describes another machine."""
-    if mesh.comm and machine is None:
+    if mesh.comm and (machine is None or machine.ranks_per_node == mesh.comm._group.topology.most):
         return mesh.comm._group.topology.node_of
     return [device // as_machine(machine).ranks_per_node for device in range(mesh.size)]
 

@@ -15,7 +15,7 @@ from mpicoll.planning.problem import Picks, Problem, Tables
 from mpicoll.planning.program import Program
 
 _TIE = 1e-9  # times that differ by less than this fraction are equal
-_MOST_VARIABLES = 6000  # beyond which the solver gets only the most promising
+_MOST_VARIABLES, _MOST_A_TABLE = 6000, 8  # beyond both, the solver gets only the most promising
 _SWEEPS, _SWEEPS_A_RENT, _MOST_RENTS = 60, 10, 14
 _MOST_NEAR_MISSES = 4
 _PATIENCE, _PATIENCE_IF_CUT = 10.0, 2.0  # seconds for one run of the solver
@@ -75,12 +75,10 @@ class _Search:
     def _narrowed(self, bound: Bound, goal: float, plans: list[_Tried]) -> tuple[Program, float, float]:
         """The options of `plans` and of any that may reach `goal`, the least that the rest cost, and the patience."""
         penalties, left_out = bound.penalties(), math.inf
-        every, margin = (
-            np.concatenate([table.ravel() for table in penalties.values()]),
-            goal * (1 + 2 * _TIE) - bound.least,
-        )
-        if np.count_nonzero(every <= margin) > _MOST_VARIABLES:
-            left_out = np.partition(every, _MOST_VARIABLES)[_MOST_VARIABLES]
+        every = np.concatenate([table.ravel() for table in penalties.values()])
+        margin, most = goal * (1 + 2 * _TIE) - bound.least, max(_MOST_VARIABLES, _MOST_A_TABLE * len(penalties))
+        if np.count_nonzero(every <= margin) > most:
+            left_out = np.partition(every, most)[most]
         kept: Tables = {key: (table <= margin) & (table < left_out) for key, table in penalties.items()}
         taken = [np.unique(options) for options in zip(*(plan.picks for plan in plans), strict=True)]
         for key, mask in kept.items():

@@ -64,7 +64,7 @@ def test_the_plan_equals_brute_force_under_every_limit(name):
     for limit in limits_that_matter(times, peaks):
         plan = mc.plan(fn, *examples, mesh=mesh, memory_limit=limit)
         assert (plan.cost.time, plan.cost.memory) == best_within(times, peaks, limit)
-    with pytest.raises(mc.StrategyError, match=f"least memory that would is {peaks.min()} bytes a device,") as refusal:
+    with pytest.raises(mc.StrategyError, match=f"least memory that would is {peaks.min()} bytes a device$") as refusal:
         mc.plan(fn, *examples, mesh=mesh, memory_limit=peaks.min() - 1)
     assert refusal.value.least_memory == peaks.min()
 
