@@ -6,7 +6,7 @@ rank, all padded to one width, so that an even cut of the bundle gives each rank
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate, repeat
+from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -16,7 +16,7 @@ from mpicoll.calls import inner
 from mpicoll.calls.description import Call
 from mpicoll.calls.tree_checks import DEALING, Leaf, part_shape
 from mpicoll.payloads.devices import namespace_for
-from mpicoll.payloads.parcels import LARGE_BYTES, starts_of
+from mpicoll.payloads.parcels import LARGE_BYTES
 from mpicoll.transport.group import Group
 
 _BUNDLE_BYTES = 4 << 20  # bounds the workspace, and what one leaf of a result keeps alive
@@ -110,21 +110,3 @@ def bundles_of(group: Group, call: Call, leaves: list[Leaf]) -> tuple[list[Bundl
 def _packed_bytes(leaf: Leaf, size: int, deals: bool) -> int:
     counts = (size * prod(part_shape(shape, leaf.axis, 0, size)) if deals else prod(shape) for shape in set(leaf.sent))
     return max(counts) * leaf.source.itemsize
-
-
-class Allocator:
-    """Makes new arrays for all leaves. The small ones share buffers, which spares the page faults of many mallocs."""
-
-    def __init__(self, leaves: list[Leaf]) -> None:
-        self._shapes, self._dtypes = [leaf.shape for leaf in leaves], [leaf.dtype for leaf in leaves]
-        lengths = [leaf.size * leaf.dtype.itemsize for leaf in leaves]
-        self._large = [index for index, length in enumerate(lengths) if length >= LARGE_BYTES]
-        *self._starts, self._length = starts_of(length if length < LARGE_BYTES else 0 for length in lengths)
-
-    def __call__(self) -> list[np.ndarray]:
-        buffers: Any = repeat(np.empty(self._length, np.uint8))
-        if self._large:
-            buffers = [next(buffers)] * len(self._shapes)
-            for index in self._large:
-                buffers[index] = None  # so NumPy allocates
-        return list(map(np.ndarray, self._shapes, self._dtypes, buffers, self._starts))  # type: ignore[arg-type]

@@ -5,6 +5,7 @@ algorithm and device that they have.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -42,29 +43,40 @@ def describe_any(
             return request._replace(call=request.call._replace(detail=library, planner=plan_composite))
         return request
 
-    call = describe(group, _ANY_ARRAY, None, *options).call
-    if name == "reduce_scatter":  # each leaf counts a negative axis from its own end
-        call = call._replace(options=tuple((dict(call.options) | {"axis": as_integer("axis", options[4])}).items()))
-    x, out = x if sends(call, group.rank) else None, out if receives(call, group.rank) else None
+    try:
+        call, is_sender, is_receiver = _remembered_role(group, describe, *options)
+    except TypeError:  # an option cannot be hashed, or is about to be refused again
+        call, is_sender, is_receiver = _role(group, describe, *options)
+    x, out = x if is_sender else None, out if is_receiver else None
     if not (_is_composite(x) or _is_composite(out)):
         return describe_any(group, x, out, describe, options, library)
     spec: Any = None
     leaves = None
-    is_parcel = describe is describe_movement and sends(call, group.rank) and _goes_as_parcel(name, x)
+    is_parcel = describe is describe_movement and is_sender and _goes_as_parcel(name, x)
     if isinstance(x, Structured) and not is_parcel:
         spec = x._describe(reduced=describe is describe_reduction)
-    elif sends(call, group.rank) and not is_parcel:
+    elif is_sender and not is_parcel:
         if not trees.is_tree(x):
             raise ArgumentTypeError(f"out is a {type(out).__name__}, but x is a {type(x).__name__}")
         leaves = trees.flatten(x, reduced=describe is describe_reduction)
         spec = leaves.spec
     out_spec, output = _describe_output(out, leaves)
-    request = Request(Call(name, call.options, spec, out_spec, planner=plan_composite), plan_composite, x, output)
+    detail = trees.blueprint(leaves) if leaves and has_one_sender(call) else None
+    call = Call(name, call.options, spec, out_spec, "none", detail, plan_composite)
     if is_parcel:
-        return describe_parcels(group, request)
-    if leaves and has_one_sender(call):
-        request = request._replace(call=request.call._replace(detail=trees.blueprint(leaves)))
-    return request._replace(x=Operand(leaves or x, options) if spec else None)
+        return describe_parcels(group, Request(call, plan_composite, x, output))
+    return Request(call, plan_composite, Operand(leaves or x, options) if spec else None, output)
+
+
+def _role(group: Group, describe: Callable[..., Request], *options: Any) -> tuple[Call, bool, bool]:
+    """A call with these options, checked, and whether this rank sends and receives in it."""
+    call = describe(group, _ANY_ARRAY, None, *options).call
+    if call.name == "reduce_scatter":  # each leaf counts a negative axis from its own end
+        call = call._replace(options=tuple((dict(call.options) | {"axis": as_integer("axis", options[4])}).items()))
+    return call, sends(call, group.rank), receives(call, group.rank)
+
+
+_remembered_role = lru_cache(maxsize=32, typed=True)(_role)
 
 
 def _is_composite(value: Any) -> bool:
@@ -85,7 +97,7 @@ def _describe_output(out: Any, x: trees.Leaves | None) -> tuple[Any, Any]:
     if not trees.is_tree(out):
         array = arrays.as_output(out)
         return arrays.describe(array), array  # type: ignore[arg-type]
-    leaves = trees.flatten(out, written=True, like=x)
+    leaves = trees.flatten(out, written=True, taken=x)
     return leaves.spec, leaves
 
 

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from mpicoll.calls import inner
-from mpicoll.calls.bundles import Allocator, Bundle, bundles_of
+from mpicoll.calls.bundles import Bundle, bundles_of
 from mpicoll.calls.description import Call, Plan
 from mpicoll.calls.inner import Operand
 from mpicoll.calls.refusal import failing_together
 from mpicoll.calls.session import inner_calls
 from mpicoll.calls.tree_checks import Leaf, judge_leaves
+from mpicoll.native import tree_builtins
 from mpicoll.payloads import foreign, leaf_memory, trees
 from mpicoll.payloads.arrays import ArraySpec
 from mpicoll.payloads.devices import CPU
 from mpicoll.payloads.filling import filler
+from mpicoll.payloads.leaf_memory import Allocator
 from mpicoll.payloads.trees import Leaves
 from mpicoll.reduction.kernels import TableCombiner
 from mpicoll.reduction.ops import OPS
@@ -28,7 +30,7 @@ from mpicoll.transport.group import Group
 
 def plan_tree(group: Group, calls: list[Call], digest: int) -> Plan:
     leaves = judge_leaves(group, calls, digest)
-    leaf_memory.load_compiled()
+    tree_builtins.load()
     job = _node_job(group, calls[0], leaves, digest)
     return _InPlacePlan(group, calls, leaves, job) if job else _BundledPlan(group, calls, leaves, digest)
 
@@ -88,13 +90,13 @@ def _node_job(group: Group, call: Call, leaves: list[Leaf], digest: int) -> Any:
     from mpicoll.transport.tree_job import TreeJob
 
     counted = [(leaf.size, combiners[leaf.reduction]) for leaf in leaves if leaf.reduction]
-    return TreeJob(group.node, leaf_memory.load_compiled()["reduce_leaves"], counted, root, digest)
+    return TreeJob(group.node, tree_builtins.load()["reduce_leaves"], counted, root, digest)
 
 
 class _InPlacePlan(_TreePlan):
     def __init__(self, group: Group, calls: list[Call], leaves: list[Leaf], job: Any) -> None:
         super().__init__(group, calls, leaves)
-        self._job, self._allocate = job, Allocator(leaves)
+        self._job, self._allocate = job, Allocator([(leaf.shape, leaf.dtype) for leaf in leaves])
         x, out = self._call.x.leaves, self._call.out.leaves if self._call.out else ()
         self._repacked = [at for at, spec in enumerate(x) if not (spec.dense and spec.dtype == leaves[at].source)]
         self._staged = [at for at, spec in enumerate(out) if not spec.dense]

@@ -109,6 +109,12 @@ def _call_listed(builder: ir.IRBuilder, listed: ir.Value) -> ir.Value:
     return builder.sext(builder.call(builder.inttoptr(function, signature.as_pointer()), arguments), _WORD)
 
 
+def _call_with_eight(builder: ir.IRBuilder, function: ir.Value, listed: ir.Value) -> ir.Value:
+    """Call a C function that returns a pointer, on eight words."""
+    arguments = [builder.load(builder.gep(_word_at(builder, listed), [_WORD(at)])) for at in range(8)]
+    return builder.call(builder.inttoptr(function, ir.FunctionType(_WORD, [_WORD] * 8).as_pointer()), arguments)
+
+
 def _nanoseconds(builder: ir.IRBuilder) -> ir.Value:
     now = cgutils.alloca_once(builder, _WORD, size=2)
     _call(builder, "clock_gettime", ir.IntType(32), ir.IntType(32)(time.CLOCK_MONOTONIC), now)
@@ -117,11 +123,15 @@ def _nanoseconds(builder: ir.IRBuilder) -> ir.Value:
 
 
 call_listed = _of_words(1, types.int64, _call_listed)
+call_with_eight = _of_words(2, types.int64, _call_with_eight)
 nanoseconds = _of_words(0, types.int64, _nanoseconds)
 
 call_object = foreign("PyObject_CallNoArgs", 1)
 call_with = foreign("PyObject_CallOneArg", 2)
 new_integer = foreign("PyLong_FromLongLong", 1)
+new_list = foreign("PyList_New", 1)
+extend = foreign("PySequence_InPlaceConcat", 2)
+keys_of, values_of, hash_of = foreign("PyDict_Keys", 1), foreign("PyDict_Values", 1), foreign("PyObject_Hash", 1)
 increase_references = foreign("Py_IncRef", 1, returns=False)
 decrease_references = foreign("Py_DecRef", 1, returns=False)
 clear_exception = foreign("PyErr_Clear", 0, returns=False)

@@ -14,11 +14,13 @@ from mpicoll.native.driver import _buffer
 from mpicoll.native.flags import acquire_gil, meet, release_gil
 from mpicoll.native.intrinsics import array_at, compiled
 from mpicoll.native.layout import AGREED, FAILED, NODE
-from mpicoll.native.tree_layout import CUT, TREE_JOB
+from mpicoll.native.tree_layout import CUT, KNOWN, NEW_LEAF, TREE_JOB
 
-_CUT_BYTES = CUT.itemsize
+_CUT_BYTES, _NEW_LEAF_BYTES = CUT.itemsize, NEW_LEAF.itemsize
+_MOST_NODES = 1 << 20  # which also ends the walk of a list that holds itself
 _BYTES_WORTH_THE_GIL = 1 << 16
 node_at, job_at, cut_at = raw.record_at(NODE), raw.record_at(TREE_JOB), raw.record_at(CUT)
+known_at, new_leaf_at = raw.record_at(KNOWN), raw.record_at(NEW_LEAF)
 _builtin = numba.cfunc("int64(int64, int64, int64)", **raw.OPTIONS)
 
 
@@ -28,17 +30,85 @@ def _mix(state: int, word: int) -> int:
     return state ^ ((state >> 32) & 0xFFFFFFFF)
 
 
+@compiled
+def _mix_keys(known: Any, signature: int, keys: int) -> int:
+    """0 unless they are strings and integers."""
+    for index in range(raw.list_at(keys).length):
+        key = raw.load(raw.list_at(keys).items + 8 * index)
+        kind = array_at(key).type
+        if kind != known.str and kind != known.int:
+            return 0
+        # A string's hash is as good as this one. Integers' hashes collide, so they are known by identity as well.
+        signature = _mix(_mix(signature, raw.hash_of(key)), key if kind == known.int else 0) | 1
+    return signature
+
+
+@_builtin
+def walk(state: int, arguments: int, count: int) -> int:
+    """`walk([tree])`: adds all that the tree's plain containers hold to the list, breadth first.
+
+    Returns a hash of the structure, with the order of its keys and the classes of its leaves, or else 0.
+    """
+    known, nodes = known_at(array_at(state).data), raw.load(arguments)
+    signature, index = 1, 0
+    while signature != 0 and index < raw.list_at(nodes).length:
+        node = raw.load(raw.list_at(nodes).items + 8 * index)
+        kind, children = array_at(node).type, 0
+        signature, index = _mix(signature, kind) | 1, index + 1
+        if kind == known.dict:
+            keys = raw.keys_of(node)
+            if keys == 0:
+                return 0
+            signature = _mix_keys(known, signature, keys)
+            raw.decrease_references(keys)
+            children = raw.values_of(node)
+        elif kind == known.list or kind == known.tuple:
+            raw.increase_references(node)
+            children = node
+        else:
+            continue
+        longer = raw.extend(nodes, children) if children else 0
+        raw.decrease_references(children)
+        raw.decrease_references(longer)
+        if longer == 0:
+            return 0
+        length = raw.list_at(nodes).length
+        signature = _mix(signature, length) | 1 if signature != 0 and length < _MOST_NODES else 0
+    return raw.new_integer(signature)
+
+
+@_builtin
+def new_leaves(state: int, arguments: int, count: int) -> int:
+    """`new_leaves(table, buffer)`: a list of the arrays that the table of NEW_LEAF describes."""
+    table, buffer = array_at(raw.load(arguments)), raw.load(arguments + 8)
+    leaves = raw.new_list(raw.load(table.shape))
+    for index in range(raw.load(table.shape) if leaves else 0):
+        entry = new_leaf_at(table.data + index * _NEW_LEAF_BYTES)
+        entry.data = 0 if entry.start < 0 else array_at(buffer).data + entry.start
+        entry.flags = 0 if entry.start < 0 else raw.WRITEABLE
+        raw.increase_references(entry.dtype)
+        leaf = raw.call_with_eight(known_at(array_at(state).data).new_array, table.data + index * _NEW_LEAF_BYTES)
+        if leaf == 0:
+            raw.decrease_references(leaves)
+            return 0
+        if entry.start >= 0:
+            raw.increase_references(buffer)
+            array_at(leaf).base = buffer
+        raw.store(raw.list_at(leaves).items + 8 * index, leaf)
+    return leaves
+
+
 @_builtin
 def survey(state: int, arguments: int, count: int) -> int:
     """`survey(leaves, bounds)`: fills in each leaf's addresses, and returns a hash of all else about them.
 
-    Returns 0 unless every leaf is of the type that `state` holds.
+    Returns 0 unless every leaf is a plain array.
     """
     leaves, bounds = raw.list_at(raw.load(arguments)), array_at(raw.load(arguments + 8)).data
     signature = 1
     for index in range(leaves.length):
         leaf = array_at(raw.load(leaves.items + 8 * index))
-        if leaf.type != raw.load(array_at(state).data):
+        if leaf.type != known_at(array_at(state).data).ndarray:
             return raw.new_integer(0)
         signature = _mix(_mix(signature, leaf.dtype), (leaf.ndim << 16) | (leaf.flags & raw.WRITEABLE))
         low, high, empty = leaf.data, leaf.data + raw.dtype_at(leaf.dtype).itemsize, False
@@ -137,4 +207,4 @@ def reduce_leaves(state: int, arguments: int, count: int) -> int:
     return 0 if outcome == FAILED else raw.new_integer(outcome)
 
 
-EXPORTS = {"survey": survey, "reduce_leaves": reduce_leaves}
+EXPORTS = {"walk": walk, "new_leaves": new_leaves, "survey": survey, "reduce_leaves": reduce_leaves}

@@ -24,3 +24,11 @@ TREE_JOB = np.dtype(
 CUT = np.dtype(
     [(name, np.int64) for name in ("leaf", "start", "count", "place", "kernel", "source_size", "output_size")]
 )
+
+# What the built-ins need of Python and NumPy: classes, and one function.
+KNOWN = np.dtype([(name, np.int64) for name in ("ndarray", "dict", "list", "tuple", "str", "int", "new_array")])
+
+# A new leaf: the arguments of NumPy's `PyArray_NewFromDescr`, then its place in the buffer, or -1 to allocate its own.
+NEW_LEAF = np.dtype(
+    [(name, np.int64) for name in ("type", "dtype", "ndim", "shape", "strides", "data", "flags", "model", "start")]
+)

@@ -132,6 +132,15 @@ def unwrap(value: Any, written: bool = False) -> tuple[Any, str | None]:
     return to_numpy(value, library, written) if library else value, library
 
 
+def view_tensors(values: list[Any]) -> list[np.ndarray] | None:
+    """Views of them all, in a third of the time, if they are all ordinary PyTorch tensors."""
+    torch = sys.modules.get("torch")
+    try:
+        return list(map(torch.Tensor.numpy, values)) if torch else None
+    except (TypeError, RuntimeError):
+        return None
+
+
 def unwrap_to_send(value: Any) -> tuple[Any, str | None]:
     """As `unwrap`, but leaves alone an array that only its own pickle would bring back as it was."""
     try:

@@ -1,16 +1,17 @@
 """Where a tree's leaves lie in memory, and what must be copied so that an `out` may overlap them in any way."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpicoll import native
 from mpicoll.errors import ArgumentValueError
+from mpicoll.native.tree_builtins import loaded
+from mpicoll.native.tree_layout import NEW_LEAF
 from mpicoll.payloads.devices import address
-
-_NDARRAY = np.array(id(np.ndarray), np.int64)
+from mpicoll.payloads.parcels import LARGE_BYTES, starts_of
 
 
 class Survey(NamedTuple):
@@ -18,29 +19,10 @@ class Survey(NamedTuple):
     bounds: np.ndarray  # for each leaf, its lowest address, and that after its highest
 
 
-_survey: Callable[..., int] | None = None
-
-
-@cache
-def load_compiled() -> dict[str, int]:
-    """The functions of `native/tree_entry.py`, if this process can have them.
-
-    For planners to call, as all ranks do at once: one that compiled alone could outlast the others' timeout.
-    """
-    global _survey
-    if native.why_unavailable():
-        return {}
-    from mpicoll.native import cpython, jit
-
-    functions = jit.load_cached("mpicoll.native.tree_entry")
-    _survey = cpython.make_builtin("survey", functions["survey"], _NDARRAY)
-    return functions
-
-
 def survey(items: list[Any]) -> Survey | None:
     """None unless all are plain NumPy arrays, and the compiled code has been loaded."""
     bounds = np.empty((len(items), 2), np.int64)
-    signature = _survey(items, bounds) if _survey else 0
+    signature = loaded["survey"](items, bounds) if loaded else 0
     return Survey(signature, bounds) if signature else None
 
 
@@ -78,3 +60,20 @@ def require_distinct(names: Sequence[str], targets: np.ndarray, dense: np.ndarra
         tied |= (sources[left] == targets[left]).all(axis=1) & (sources[right] == targets[right]).all(axis=1)
     for pair in np.flatnonzero((targets[right, 0] < targets[left, 1]) & ~tied)[:1]:
         raise ArgumentValueError(f"leaves {names[left[pair]]} and {names[right[pair]]} of out share memory")
+
+
+class Allocator:
+    """Makes new leaves in compiled code. The small ones share a buffer, which spares many page faults."""
+
+    def __init__(self, leaves: Sequence[tuple[tuple[int, ...], np.dtype]]) -> None:
+        self._kept = [(np.array(shape, np.intp), dtype) for shape, dtype in leaves]  # which the table points at
+        lengths = [prod(shape) * dtype.itemsize for shape, dtype in leaves]
+        *starts, self._length = starts_of(length if length < LARGE_BYTES else 0 for length in lengths)
+        self._table = np.zeros(len(leaves), NEW_LEAF)
+        self._table[["type", "dtype", "ndim", "shape", "start"]] = [
+            (id(np.ndarray), id(dtype), len(shape), native.address_of(shape), start if length < LARGE_BYTES else -1)
+            for (shape, dtype), start, length in zip(self._kept, starts, lengths, strict=True)
+        ]
+
+    def __call__(self) -> list[np.ndarray]:
+        return loaded["new_leaves"](self._table, np.empty(self._length, np.uint8))

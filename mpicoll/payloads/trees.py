@@ -1,14 +1,16 @@
 """Dicts, lists and tuples of arrays: their leaves, in an order that all ranks share, and a description of them."""
 
 import pickle
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from operator import itemgetter
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpicoll.errors import ArgumentTypeError, Error
+from mpicoll.native.tree_builtins import loaded
 from mpicoll.payloads import arrays, foreign
 from mpicoll.payloads.devices import on_gpu
 from mpicoll.payloads.leaf_memory import Survey, survey
@@ -35,7 +37,7 @@ def _walk(treespec: Any, name: str, first: int) -> Iterator[tuple[str, str | int
     fields = getattr(kind, "_fields", None)
     yield (
         name,
-        "None" if kind is type(None) else next((one for one in CONTAINERS if issubclass(kind, one)), kind).__name__,
+        "None" if kind is NoneType else next((one for one in CONTAINERS if issubclass(kind, one)), kind).__name__,
     )
     for entry, child in zip(treespec.entries(), treespec.children(), strict=True):
         key = entry.item() if isinstance(entry, np.generic) else entry
@@ -82,7 +84,10 @@ class TreeSpec:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, TreeSpec) and self._fields == other._fields
+        if not (isinstance(other, TreeSpec) and self._fields == other._fields):
+            return False
+        self._fields = other._fields  # so that the next comparison ends at once
+        return True
 
     def __reduce__(self) -> Any:
         return TreeSpec, self._fields
@@ -117,6 +122,7 @@ class Leaves(NamedTuple):
     libraries: tuple[str | None, ...] | None
     spec: TreeSpec
     survey: Survey | None  # if all items are NumPy arrays, and Numba is at hand
+    views: bool  # whether writing to the items is sure to reach the leaves
 
 
 def is_tree(value: Any) -> bool:
@@ -144,7 +150,7 @@ def holds_only_buffers(tree: Any) -> bool:
         return False
 
 
-_flat: dict[tuple[type, Any], tuple[Any, Outline]] = {}
+_structures: dict[int, tuple[Any, Outline, Callable[[list[Any]], tuple[Any, ...]], object]] = {}
 _specs: dict[tuple[Any, ...], tuple[TreeSpec, object]] = {}
 
 
@@ -154,45 +160,51 @@ def _keep(cache: dict[Any, Any], key: Any, value: Any) -> None:
     cache[key] = value
 
 
-def _split(tree: Any, like: Leaves | None) -> tuple[Any, Outline, list[Any]]:
-    """Following a known structure takes a sixth of the time of finding one."""
-    kind = type(tree)
-    key = kind, tuple(tree) if kind in (dict, OrderedDict) else len(tree) if kind in (list, tuple) else None
-    if known := (like.treespec, like.outline) if like else _flat.get(key):
-        try:
-            items = known[0].flatten_up_to(tree)
-        except ValueError:
-            pass
-        else:
-            if all(hasattr(kind, "__dlpack__") for kind in set(map(type, items))):
-                return *known, items
+def _split(tree: Any) -> tuple[Any, Outline, list[Any]]:
+    """optree finds a structure once. Compiled code knows it again in a tenth of the time."""
+    nodes = [tree]
+    signature = loaded["walk"](nodes) if loaded else 0
+    if known := _structures.get(signature):
+        return known[0], known[1], list(known[2](nodes))
     import optree
 
     items, treespec = optree.tree_flatten(tree)
     outline = outline_of(treespec)
-    if len(outline.containers) == 1 and key[1] is not None:
-        _keep(_flat, key, (treespec, outline))
-    return treespec, outline, items
+    if signature and len(items) > 1:
+        mirror = [rebuild(treespec, outline, range(len(items)))]
+        loaded["walk"](mirror)
+        places = {number: place for place, number in enumerate(mirror) if type(number) is int}
+        if len(places) == len(items) and all(type(node) in (*CONTAINERS, int, NoneType) for node in mirror):
+            pick = itemgetter(*map(places.get, range(len(items))))
+            _keep(_structures, signature, (treespec, outline, pick, set(map(type, items))))
+    return treespec, outline, [items[place] for place in outline.order] if outline.order else items
 
 
-def flatten(tree: Any, written: bool = False, reduced: bool = False, like: Leaves | None = None) -> Leaves:
-    """`written` is for an `out`, which is probably `like` the input. `reduced` asks for what a reduction compares."""
-    treespec, outline, items = _split(tree, like)
-    if outline.order:
-        items = [items[place] for place in outline.order]
-    libraries, found = None, survey(items)
-    if found is None and any(each := tuple(map(foreign.library_of, items))):
-        libraries = each
-        items = _each_leaf(outline, lambda item, by: foreign.to_numpy(item, by, written) if by else item, items, each)
-        found = survey(items)
+def flatten(tree: Any, written: bool = False, reduced: bool = False, taken: Leaves | None = None) -> Leaves:
+    """`written` is for an `out`. `reduced` asks for all that a reduction compares. `taken` may be this tree already."""
+    if taken and taken.tree is tree and taken.survey and taken.views:
+        treespec, outline, items, libraries, found = *taken[1:3], taken.items.copy(), taken.libraries, taken.survey
+    else:
+        treespec, outline, items = _split(tree)
+        libraries, found = None, survey(items)
+    views = True
+    if found is None:
+        if tensors := foreign.view_tensors(items):
+            items, libraries = tensors, ("torch",) * len(items)
+        elif any(each := tuple(map(foreign.library_of, items))):
+            items = _each_leaf(
+                outline, lambda item, by: foreign.to_numpy(item, by, written) if by else item, items, each
+            )
+            libraries, views = each, written
+        found = survey(items) if libraries else None
     key = id(outline), written, found and found.signature
     if found and key in _specs:
-        return Leaves(tree, treespec, outline, items, libraries, _specs[key][0], found)
+        return Leaves(tree, treespec, outline, items, libraries, _specs[key][0], found, views)
     described = _each_leaf(outline, lambda item: _describe(item, written, reduced), items)
     spec = TreeSpec(outline.names, outline.containers, tuple(spec for _, spec in described))
     if found:  # the key holds these objects' addresses, which must not pass to others
         _keep(_specs, key, (spec, (outline, [item.dtype for item in items])))
-    return Leaves(tree, treespec, outline, [item for item, _ in described], libraries, spec, found)
+    return Leaves(tree, treespec, outline, [item for item, _ in described], libraries, spec, found, views)
 
 
 def blueprint(leaves: Leaves) -> bytes:
