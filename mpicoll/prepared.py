@@ -8,9 +8,10 @@ import numpy as np
 
 from mpicoll.calls import replay
 from mpicoll.calls.composite import describe_any
-from mpicoll.calls.description import Request
-from mpicoll.calls.movement import describe_movement
-from mpicoll.calls.reductions import describe_reduction
+from mpicoll.calls.description import Call, Request
+from mpicoll.calls.movement import describe_movement, plan_movement
+from mpicoll.calls.reductions import describe_reduction, plan_reduction
+from mpicoll.calls.weights import with_weight
 from mpicoll.calls.workspace import workspace_of
 from mpicoll.communicator import Communicator
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
@@ -24,6 +25,7 @@ from mpicoll.transport.group import Group
 
 _REDUCTIONS = ("allreduce", "reduce", "reduce_scatter", "scan")
 _COLLECTIVES = (*_REDUCTIONS, "broadcast", "allgather", "gather", "scatter", "alltoall", "alltoallv", "barrier")
+_PLANNERS: dict[Any, Any] = {describe_reduction: plan_reduction, describe_movement: plan_movement}
 _MOST_LAYOUTS = 64
 
 
@@ -38,17 +40,18 @@ def prepare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     comm, name = getattr(function, "__self__", None), getattr(function, "__name__", None)
     if not (isinstance(comm, Communicator) and name in _COLLECTIVES):
         raise ArgumentTypeError(f"prepare takes a collective, such as comm.allreduce, or reduce_axis, not {function!r}")
-    prepared = _Prepared(comm, name)
+    prepared = _Prepared(name)
     plan = comm._session.perform(prepared.describe_example, getattr(Communicator, name), args, kwargs)[0]
-    compiled, call, key = comm._replay, prepared.call, prepared.key
+    compiled, session, key, describe = comm._replay, comm._session, replay.Key(), prepared.describe_step
+    describe_unweighted = partial(describe, None)
 
     def step(x: Any = None, out: Any = None, weight: Any = None) -> Any:
-        # Only arguments that were accepted before are known under the key.
-        if weight is None:
-            result = compiled(x, out, name, key)
-            if result is not NotImplemented:
-                return result
-        return call(x, out, weight)
+        if weight is not None:
+            return replay.call(session, compiled, partial(describe, weight), x, out, name, weight, key)
+        result = compiled(x, out, name, key)  # under which only arguments that were accepted before are known
+        if result is NotImplemented:
+            return replay.call(session, compiled, describe_unweighted, x, out, name, key)
+        return result
 
     step.__code__ = step.__code__.replace(co_name=name)  # which error messages name
     vars(step).update(workspace_bytes=workspace_of(plan, prepared.example), __self__=comm)
@@ -65,9 +68,10 @@ class _Recorder:
 
 
 class _Prepared:
-    def __init__(self, comm: Communicator, name: str) -> None:
-        self._comm, self._name, self.key = comm, name, replay.Key()
-        self._known: dict[tuple[Any, ...], Request] = {}
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._accepted: Any = None
+        self._known: dict[Any, Call] = {}
 
     def describe_example(self, group: Group, method: Callable[..., Any], args: Any, kwargs: Any) -> Request:
         recorder = _Recorder()
@@ -79,40 +83,43 @@ class _Prepared:
         self.example = request.call
         return Request(request.call._replace(rehearsal=True), request.planner)
 
-    def call(self, x: Any, out: Any, weight: Any) -> Any:
-        key = (self._name, self.key) if weight is None else (self._name, weight, self.key)
-        return replay.call(self._comm._session, self._comm._replay, partial(self._describe_step, weight), x, out, *key)
-
     def _request(self, group: Group, x: Any, out: Any, library: str | None, options: tuple[Any, ...]) -> Request:
-        if self._describe in (describe_reduction, describe_movement):
+        if self._describe in _PLANNERS:
             return describe_any(group, x, out, self._describe, options, library)
         if x is not None or out is not None:
             raise ArgumentTypeError(f"{options[0]} takes no array")
         return self._describe(group, x, out, *options)
 
-    def _describe_step(self, weight: Any, group: Group, x: Any, out: Any, library: str | None) -> Request:
-        layout = None if weight is not None else _layout(x, out, library)
-        if known := self._known.get(layout):  # type: ignore[arg-type]
-            return Request(known.call, known.planner, x, out)
-        if weight is not None and self._name not in _REDUCTIONS:
-            raise ArgumentTypeError(f"{self._name} takes no weight")
-        request = self._request(
-            group, x, out, library, self._options if weight is None else (*self._options[:-1], weight)
-        )
-        if difference := _difference(self.example.x, request.call.x):
-            raise ArgumentValueError(f"{self._name} was prepared for {difference}")
-        if layout and request.x is x and request.out is out and len(self._known) < _MOST_LAYOUTS:
-            self._known[layout] = request._replace(x=None, out=None)
+    def describe_step(self, weight: Any, group: Group, x: Any, out: Any, library: str | None) -> Request:
+        options = self._options
+        if weight is not None:
+            if self._name not in _REDUCTIONS:
+                raise ArgumentTypeError(f"{self._name} takes no weight")
+            options = (*options[:-1], weight)
+        elif self._name in _REDUCTIONS:
+            weight = options[-1]
+        layout = type(x) is np.ndarray and _layout(x, out, library, weight is None)
+        if layout in self._known:
+            request = Request(self._known[layout], _PLANNERS[self._describe], x, out)
+            return request if weight is None else with_weight(request, weight)
+        request = self._request(group, x, out, library, options)
+        if request.call.x is not self._accepted:
+            if difference := _difference(self.example.x, request.call.x):
+                raise ArgumentValueError(f"{self._name} was prepared for {difference}")
+            self._accepted = request.call.x
+        is_plain = layout and request.out is out and (request.x if weight is None else request.x[0]) is x
+        if is_plain and len(self._known) < _MOST_LAYOUTS:
+            self._known[layout] = request.call
         return request
 
 
-def _layout(x: Any, out: Any, library: str | None) -> tuple[Any, ...] | None:
+def _layout(x: np.ndarray, out: Any, *rest: Any) -> tuple[Any, ...] | None:
     """All that the description of a call on plain arrays depends on."""
-    if type(x) is not np.ndarray or not (out is None or type(out) is np.ndarray):
-        return None
     if out is None:
-        return library, arrays.describe(x)
-    return library, arrays.describe(x), arrays.describe(out), out.strides, out.flags.writeable, arrays.overlap(x, out)
+        return arrays.describe(x), rest
+    if type(out) is not np.ndarray:
+        return None
+    return arrays.describe(x), arrays.describe(out), out.strides, out.flags.writeable, arrays.overlap(x, out), rest
 
 
 def _difference(example: Any, given: Any) -> str | None:

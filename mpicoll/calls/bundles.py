@@ -6,16 +6,19 @@ rank, all padded to one width, so that an even cut of the bundle gives each rank
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from mpicoll.algorithms.schedule import split_evenly
 from mpicoll.calls import inner
 from mpicoll.calls.description import Call
 from mpicoll.calls.tree_checks import DEALING, Leaf, part_shape
+from mpicoll.native.tree_builtins import loaded
 from mpicoll.payloads.devices import namespace_for
+from mpicoll.payloads.leaf_memory import Placement
 from mpicoll.payloads.parcels import LARGE_BYTES
 from mpicoll.transport.group import Group
 
@@ -25,7 +28,7 @@ _BUNDLE_BYTES = 4 << 20  # bounds the workspace, and what one leaf of a result k
 class Bundle:
     def __init__(self, group: Group, call: Call, leaves: dict[int, Leaf]) -> None:
         self._indexes, self._leaves = list(leaves), list(leaves.values())
-        first, self._deals, self._size = self._leaves[0], call.name in DEALING, group.size
+        first, self._deals = self._leaves[0], call.name in DEALING
         self._xp, self._source, self._dtype = namespace_for(first.device), first.source, first.dtype
         self._receives, self._in_place = inner.receives(call, group.rank), len(first.sent) == 1 and not self._deals
         own = group.rank if len(first.sent) > 1 else 0
@@ -48,6 +51,17 @@ class Bundle:
             for pieces, start, shape in zip(self._pieces, starts, mine, strict=False):
                 pieces.append((slice(start, start + prod(shape)), shape))
             self._arriving += sum(map(prod, shapes(sender, 0)))
+        self._placement = None
+        if loaded and self._xp is np and self._receives and len(first.sent) == 1:
+            starts_in_bytes = [pieces[0][0].start * self._dtype.itemsize for pieces in self._pieces]
+            self._placement = Placement([(leaf.shape, leaf.dtype) for leaf in self._leaves], starts_in_bytes)
+        outs = [call.out.leaves[index] for index in leaves] if call.out else []
+        self._outs_are_ready = all(out.dense and out.dtype == self._dtype for out in outs)
+        self._cuts = (
+            [_cuts(leaf.sent[own], leaf.axis, group.size) for leaf in self._leaves]
+            if self._deals and inner.sends(call, group.rank)
+            else []
+        )
         self._packed = self._width * (group.size if self._deals else 1)
         self.scratch_bytes = self._packed * self._source.itemsize + self._arriving * self._dtype.itemsize
 
@@ -60,9 +74,7 @@ class Bundle:
     def pack(self, sources: Sequence[Any]) -> Any:
         xp, parts = self._xp, [sources[index] for index in self._indexes]
         if self._deals:
-            splits = [
-                xp.array_split(part, self._size, leaf.axis) for part, leaf in zip(parts, self._leaves, strict=True)
-            ]
+            splits = [[part[cut] for cut in cuts] for part, cuts in zip(parts, self._cuts, strict=True)]
             parts = []
             for block in zip(*splits, strict=True):
                 parts += [*block, xp.zeros(self._width - sum(part.size for part in block), self._source)]
@@ -78,6 +90,12 @@ class Bundle:
         return packed if reuses else self._xp.empty(self._arriving, self._dtype)
 
     def unpack(self, arrived: Any, results: list[Any]) -> None:
+        if self._placement and results[self._indexes[0]] is None:
+            for index, view in zip(self._indexes, self._placement.views(arrived), strict=True):
+                results[index] = view
+            return
+        if self._placement and self._outs_are_ready:
+            return self._placement.copy_out(arrived, [results[index] for index in self._indexes])
         for index, leaf, pieces in zip(self._indexes, self._leaves, self._pieces, strict=True):
             if len(pieces) > 1:
                 parts = [arrived[place].reshape(shape) for place, shape in pieces]
@@ -86,6 +104,11 @@ class Bundle:
                 results[index] = arrived[pieces[0][0]].reshape(leaf.shape)
             else:
                 results[index][...] = arrived[pieces[0][0]].reshape(leaf.shape)
+
+
+def _cuts(shape: tuple[int, ...], axis: int, size: int) -> list[tuple[slice, ...]]:
+    bounds = accumulate(split_evenly(shape[axis], size), initial=0)
+    return [(*[slice(None)] * axis, slice(start, stop)) for start, stop in pairwise(bounds)]
 
 
 def bundles_of(group: Group, call: Call, leaves: list[Leaf]) -> tuple[list[Bundle], list[int]]:

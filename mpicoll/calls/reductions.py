@@ -14,7 +14,7 @@ from mpicoll.calls.description import Call, Plan, Request, as_axis, as_integer, 
 from mpicoll.calls.folds import FoldPlan, name_function
 from mpicoll.calls.weights import with_weight
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError, MismatchError
-from mpicoll.payloads import arrays
+from mpicoll.payloads import arrays, foreign
 from mpicoll.payloads.devices import namespace_for
 from mpicoll.reduction.ops import OPS, Op, find_op
 from mpicoll.reduction.types import Reduction, native, reduction_for
@@ -62,7 +62,7 @@ def describe_reduction(
 
 def _as_dtype(dtype: Any) -> np.dtype:
     try:
-        return native(np.dtype(dtype))
+        return native(np.dtype(foreign.numpy_dtype(dtype)))
     except TypeError:
         raise ArgumentTypeError(f"dtype={dtype!r} is not a NumPy dtype") from None
 

@@ -20,7 +20,6 @@ from mpicoll.payloads import foreign, leaf_memory, trees
 from mpicoll.payloads.arrays import ArraySpec
 from mpicoll.payloads.devices import CPU
 from mpicoll.payloads.filling import filler
-from mpicoll.payloads.leaf_memory import Allocator
 from mpicoll.payloads.trees import Leaves
 from mpicoll.reduction.kernels import TableCombiner
 from mpicoll.reduction.ops import OPS
@@ -96,7 +95,7 @@ def _node_job(group: Group, call: Call, leaves: list[Leaf], digest: int) -> Any:
 class _InPlacePlan(_TreePlan):
     def __init__(self, group: Group, calls: list[Call], leaves: list[Leaf], job: Any) -> None:
         super().__init__(group, calls, leaves)
-        self._job, self._allocate = job, Allocator([(leaf.shape, leaf.dtype) for leaf in leaves])
+        self._job, self._allocate = job, leaf_memory.allocator([(leaf.shape, leaf.dtype) for leaf in leaves])
         x, out = self._call.x.leaves, self._call.out.leaves if self._call.out else ()
         self._repacked = [at for at, spec in enumerate(x) if not (spec.dense and spec.dtype == leaves[at].source)]
         self._staged = [at for at, spec in enumerate(out) if not spec.dense]

@@ -33,6 +33,6 @@ def load() -> dict[str, int]:
     addresses = jit.load_cached("mpicoll.native.tree_entry")
     known = np.array((*map(id, (np.ndarray, dict, list, tuple, str, int)), _numpy_function(_NEW_FROM_DESCR)), KNOWN)
     loaded.update(
-        {name: cpython.make_builtin(name, addresses[name], known) for name in ("walk", "survey", "new_leaves")}
+        {name: cpython.make_builtin(name, addresses[name], known) for name in addresses.keys() - {"reduce_leaves"}}
     )
     return addresses

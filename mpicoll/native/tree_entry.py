@@ -99,6 +99,17 @@ def new_leaves(state: int, arguments: int, count: int) -> int:
 
 
 @_builtin
+def fill_leaves(state: int, arguments: int, count: int) -> int:
+    """`fill_leaves(table, buffer, leaves)`: copies from the buffer into contiguous arrays like those of the table."""
+    table, buffer = array_at(raw.load(arguments)), array_at(raw.load(arguments + 8))
+    leaves = raw.list_at(raw.load(arguments + 16))
+    for index in range(leaves.length):
+        entry = new_leaf_at(table.data + index * _NEW_LEAF_BYTES)
+        raw.move_bytes(array_at(raw.load(leaves.items + 8 * index)).data, buffer.data + entry.start, entry.bytes)
+    return raw.new_integer(leaves.length)
+
+
+@_builtin
 def survey(state: int, arguments: int, count: int) -> int:
     """`survey(leaves, bounds)`: fills in each leaf's addresses, and returns a hash of all else about them.
 
@@ -207,4 +218,10 @@ def reduce_leaves(state: int, arguments: int, count: int) -> int:
     return 0 if outcome == FAILED else raw.new_integer(outcome)
 
 
-EXPORTS = {"walk": walk, "new_leaves": new_leaves, "survey": survey, "reduce_leaves": reduce_leaves}
+EXPORTS = {
+    "walk": walk,
+    "new_leaves": new_leaves,
+    "fill_leaves": fill_leaves,
+    "survey": survey,
+    "reduce_leaves": reduce_leaves,
+}

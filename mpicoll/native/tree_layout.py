@@ -28,7 +28,6 @@ CUT = np.dtype(
 # What the built-ins need of Python and NumPy: classes, and one function.
 KNOWN = np.dtype([(name, np.int64) for name in ("ndarray", "dict", "list", "tuple", "str", "int", "new_array")])
 
-# A new leaf: the arguments of NumPy's `PyArray_NewFromDescr`, then its place in the buffer, or -1 to allocate its own.
-NEW_LEAF = np.dtype(
-    [(name, np.int64) for name in ("type", "dtype", "ndim", "shape", "strides", "data", "flags", "model", "start")]
-)
+# The arguments of NumPy's `PyArray_NewFromDescr`, then the leaf's place in a buffer. At -1, it has its own.
+_ARGUMENTS = ("type", "dtype", "ndim", "shape", "strides", "data", "flags", "model")
+NEW_LEAF = np.dtype([(name, np.int64) for name in (*_ARGUMENTS, "start", "bytes")])

@@ -6,7 +6,8 @@ Only a rank that is sent one imports its library.
 import sys
 import threading
 from collections.abc import Callable
-from functools import cache, lru_cache
+from contextlib import suppress
+from functools import cache, lru_cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -78,8 +79,7 @@ def hand_back() -> None:
 def _from_torch(tensor: Any, written: bool) -> np.ndarray:
     narrow = _narrow_dtypes()[0].get(tensor.dtype)
     if narrow is not None:
-        bits = _from_torch((tensor if written else tensor.resolve_neg()).view(narrow[0]), written)
-        return bits.view(narrow[1])
+        return (tensor if written else tensor.resolve_neg()).view(narrow[0]).numpy().view(narrow[1])
     # `force` detaches, and also copies a lazy conjugate, into which nothing could then be written.
     return tensor.detach().numpy() if written else tensor.numpy(force=True)
 
@@ -132,13 +132,26 @@ def unwrap(value: Any, written: bool = False) -> tuple[Any, str | None]:
     return to_numpy(value, library, written) if library else value, library
 
 
-def view_tensors(values: list[Any]) -> list[np.ndarray] | None:
-    """Views of them all, in a third of the time, if they are all ordinary PyTorch tensors."""
+def numpy_dtype(dtype: Any) -> Any:
+    """PyTorch's dtype as NumPy's. Anything else is returned as it is."""
     torch = sys.modules.get("torch")
-    try:
-        return list(map(torch.Tensor.numpy, values)) if torch else None
-    except (TypeError, RuntimeError):
+    return (
+        to_numpy(torch.empty(0, dtype=dtype, device="cpu"), "torch").dtype
+        if torch and isinstance(dtype, torch.dtype)
+        else dtype
+    )
+
+
+def view_tensors(values: list[Any]) -> list[np.ndarray] | None:
+    """Views of them all, in a third of the time, if they are all PyTorch tensors that can be written."""
+    if (torch := sys.modules.get("torch")) is None or not all(
+        issubclass(kind, torch.Tensor) for kind in set(map(type, values))
+    ):
         return None
+    for view in (torch.Tensor.numpy, partial(_from_torch, written=True)):
+        with suppress(TypeError, RuntimeError):
+            return list(map(view, values))
+    return None
 
 
 def unwrap_to_send(value: Any) -> tuple[Any, str | None]:

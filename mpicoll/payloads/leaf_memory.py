@@ -1,6 +1,6 @@
 """Where a tree's leaves lie in memory, and what must be copied so that an `out` may overlap them in any way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -62,18 +62,29 @@ def require_distinct(names: Sequence[str], targets: np.ndarray, dense: np.ndarra
         raise ArgumentValueError(f"leaves {names[left[pair]]} and {names[right[pair]]} of out share memory")
 
 
-class Allocator:
-    """Makes new leaves in compiled code. The small ones share a buffer, which spares many page faults."""
+class Placement:
+    """Leaves at given places in a buffer, which compiled code makes or copies out. A start of -1 is for a new array."""
 
-    def __init__(self, leaves: Sequence[tuple[tuple[int, ...], np.dtype]]) -> None:
+    def __init__(self, leaves: Sequence[tuple[tuple[int, ...], np.dtype]], starts: Sequence[int]) -> None:
         self._kept = [(np.array(shape, np.intp), dtype) for shape, dtype in leaves]  # which the table points at
-        lengths = [prod(shape) * dtype.itemsize for shape, dtype in leaves]
-        *starts, self._length = starts_of(length if length < LARGE_BYTES else 0 for length in lengths)
         self._table = np.zeros(len(leaves), NEW_LEAF)
-        self._table[["type", "dtype", "ndim", "shape", "start"]] = [
-            (id(np.ndarray), id(dtype), len(shape), native.address_of(shape), start if length < LARGE_BYTES else -1)
-            for (shape, dtype), start, length in zip(self._kept, starts, lengths, strict=True)
+        self._table[["type", "dtype", "ndim", "shape", "start", "bytes"]] = [
+            (id(np.ndarray), id(dtype), len(shape), native.address_of(shape), start, prod(shape) * dtype.itemsize)
+            for (shape, dtype), start in zip(self._kept, starts, strict=True)
         ]
 
-    def __call__(self) -> list[np.ndarray]:
-        return loaded["new_leaves"](self._table, np.empty(self._length, np.uint8))
+    def views(self, buffer: np.ndarray) -> list[np.ndarray]:
+        return loaded["new_leaves"](self._table, buffer)
+
+    def copy_out(self, buffer: np.ndarray, contiguous: list[np.ndarray]) -> None:
+        loaded["fill_leaves"](self._table, buffer, contiguous)
+
+
+def allocator(leaves: Sequence[tuple[tuple[int, ...], np.dtype]]) -> Callable[[], list[np.ndarray]]:
+    """Makes new leaves. The small ones share a buffer, which spares many page faults."""
+    lengths = [prod(shape) * dtype.itemsize for shape, dtype in leaves]
+    *starts, total = starts_of(length if length < LARGE_BYTES else 0 for length in lengths)
+    placement = Placement(
+        leaves, [at if length < LARGE_BYTES else -1 for at, length in zip(starts, lengths, strict=True)]
+    )
+    return lambda: placement.views(np.empty(total, np.uint8))

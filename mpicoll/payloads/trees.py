@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -141,6 +141,8 @@ def is_buffer(value: Any) -> bool:
 
 
 def holds_only_buffers(tree: Any) -> bool:
+    if (known := _recall(tree)[1]) and set(map(type, known[2])) == {np.ndarray}:
+        return not any(dtype.hasobject for dtype in set(map(attrgetter("dtype"), known[2])))
     import optree
 
     try:
@@ -160,12 +162,18 @@ def _keep(cache: dict[Any, Any], key: Any, value: Any) -> None:
     cache[key] = value
 
 
-def _split(tree: Any) -> tuple[Any, Outline, list[Any]]:
-    """optree finds a structure once. Compiled code knows it again in a tenth of the time."""
+def _recall(tree: Any) -> tuple[int, tuple[Any, Outline, list[Any]] | None]:
     nodes = [tree]
     signature = loaded["walk"](nodes) if loaded else 0
-    if known := _structures.get(signature):
-        return known[0], known[1], list(known[2](nodes))
+    known = _structures.get(signature)
+    return signature, known and (known[0], known[1], list(known[2](nodes)))
+
+
+def _split(tree: Any) -> tuple[Any, Outline, list[Any]]:
+    """optree finds a structure once. Compiled code knows it again in a tenth of the time."""
+    signature, known = _recall(tree)
+    if known:
+        return known
     import optree
 
     items, treespec = optree.tree_flatten(tree)
@@ -182,6 +190,7 @@ def _split(tree: Any) -> tuple[Any, Outline, list[Any]]:
 
 def flatten(tree: Any, written: bool = False, reduced: bool = False, taken: Leaves | None = None) -> Leaves:
     """`written` is for an `out`. `reduced` asks for all that a reduction compares. `taken` may be this tree already."""
+    found: Survey | None
     if taken and taken.tree is tree and taken.survey and taken.views:
         treespec, outline, items, libraries, found = *taken[1:3], taken.items.copy(), taken.libraries, taken.survey
     else:

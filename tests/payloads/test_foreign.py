@@ -88,6 +88,7 @@ def test_awkward_tensors(comm, torch):
     x = torch.tensor([1.0 + comm.rank, 5.0 - comm.rank])
     assert comm.allreduce(x, torch.maximum).tolist() == comm.allreduce([x], torch.maximum)[0].tolist() == [2, 5]
     assert type(comm.allreduce(x if comm.rank else x.numpy())) is (torch.Tensor if comm.rank else np.ndarray)
+    assert comm.allreduce(x, dtype=torch.bfloat16).dtype is torch.bfloat16
     lazy = torch.tensor([1j]).conj()
     assert comm.allreduce(lazy).tolist() == [-2j]
     with pytest.raises(TypeError, match="conjugate"):

@@ -1,5 +1,8 @@
 import collections
+import gc
+import sys
 import tracemalloc
+import weakref
 
 import numpy as np
 import optree
@@ -244,3 +247,68 @@ def test_trees_work_without_numba(job):
     """
     finished = job(source)
     assert finished.returncode == 0, finished.stderr
+
+
+@pytest.mark.ranks(2)
+def test_a_structure_that_is_known_is_not_mistaken_for_a_similar_one(each_comm):
+    one, two = np.ones(2), np.full(2, 2.0)
+    similar = [
+        {"a": one, "b": one},
+        {"a": one, "b": two},
+        {"b": two, "a": one},
+        {"a": two, "c": one},
+        {-1: one, 5: two},
+        {-2: one, 5: two},
+        {True: one, 5: two},
+        {1: one, 5: two},
+        [[one], two],
+        [[one, two]],
+        [[], one, two],
+        [(one,), two],
+        [collections.OrderedDict(b=two, a=one), one],
+        [one, None, two],
+        [one, two.astype("f4")],
+        [one, two.reshape(2, 1)],
+        [one, np.arange(4.0)[::2]],
+    ]
+    for tree in similar * 2:
+        assert repr(each_comm.allreduce(tree)) == repr(optree.tree_map(lambda leaf: 2 * leaf, tree))
+        assert repr(each_comm.broadcast(None if each_comm.rank else tree)) == repr(tree)
+
+
+@pytest.mark.ranks(2)
+def test_any_dtype_can_be_moved(each_comm):
+    records = np.array([(1, "ab")], [("n", ">i2"), ("name", "U2")])
+    tree = {"records": records, "swapped": np.arange(3, dtype=">f4"), "point": np.array(2), "none": np.zeros(2, "V0")}
+    assert repr(each_comm.broadcast(tree)) == repr(tree)
+    words = np.array(["x" * (1 + each_comm.rank)])
+    gathered = each_comm.allgather([records, words, np.array([{each_comm.rank}])])
+    assert [leaf.tolist() for leaf in gathered] == [[(1, "ab")] * 2, ["x", "xx"], [{0}, {1}]]
+
+
+@pytest.mark.ranks(2)
+def test_repeated_calls_keep_nothing_alive(comm):
+    tree = {"a": np.ones(3, "f4"), "b": [np.ones(40_000, "f4"), (np.ones(2, "f4"),)]}
+    watched = [tree, tree["a"], tree["b"], tree["b"][1], tree["a"].dtype]
+
+    def counts_after(calls):
+        for _ in range(calls):
+            comm.allreduce(tree), comm.scan(tree), comm.broadcast(tree, out=tree)
+        return list(map(sys.getrefcount, watched))
+
+    counts_after(3)
+    gc.collect()
+    assert counts_after(1) == counts_after(50)
+    buffer = weakref.ref(comm.allreduce(tree)["a"].base)
+    assert buffer() is None
+
+
+@pytest.mark.ranks(2)
+def test_a_trace_shows_one_call_with_all_its_bytes(each_comm):
+    comm, tree = each_comm, [np.ones(1024), np.ones(65_536)]
+    with comm.trace() as trace:
+        comm.allreduce(tree)
+        comm.alltoall(tree)
+    reduced, dealt = trace.events
+    assert (reduced.collective, reduced.sent) == ("allreduce", {1 - comm.rank: 8 * (1024 + 65_536)})
+    assert 0 < dealt.sent[1 - comm.rank] - tree[1 - comm.rank].nbytes < 1024
