@@ -10,7 +10,7 @@ VENV := $(if $(filter mpich,$(MPI)),.venv,.venv-$(MPI))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-slow test-cluster test-gpu test-nvrtc bench lint clean
+.PHONY: demo test test-slow test-cluster test-gpu test-nvrtc torch bench lint clean
 
 demo: $(VENV)/.runs
 	$(BIN)/mpicoll run -n $(RANKS) examples/data_parallel.py
@@ -24,6 +24,10 @@ test-slow: $(VENV)/.tests
 # Needs Debian's iproute2, slurmctld, slurmd and slurm-client, and skips with the reason where it cannot run.
 test-cluster: $(VENV)/.tests
 	$(BIN)/pytest tests/cluster -m cluster -rs $(PYTEST_ARGS)
+
+# The tests of PyTorch tensors are skipped until this has been run.
+torch: $(VENV)/.tests
+	$(INSTALL) torch==2.13.0
 
 bench: $(VENV)/.tests
 	$(MAKE) MPI=openmpi .venv-openmpi/.runs

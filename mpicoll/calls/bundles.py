@@ -118,7 +118,7 @@ def bundles_of(group: Group, call: Call, leaves: list[Leaf]) -> tuple[list[Bundl
     alone = []
     for index, leaf in enumerate(leaves):
         length = None if leaf.uncertain else _packed_bytes(leaf, group.size, call.name in DEALING)
-        if length is None or length >= LARGE_BYTES:
+        if length is None or length >= LARGE_BYTES or not leaf.source.itemsize:
             alone.append(index)
             continue
         kind = leaf.device, leaf.source, leaf.dtype
