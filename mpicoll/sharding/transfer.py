@@ -163,7 +163,12 @@ def _plan_rounds(leg: Leg, rank: int) -> list[_Round]:
 def _exchanging(leg: Leg, rank: int) -> Mover:
     old, new, dtype, mesh = leg.source.box(rank), leg.target.box(rank), carrier(leg.source), leg.source.layout.mesh
     kept, shape, rounds = overlap(old, new), box_shape(new), _plan_rounds(leg, rank)
-    keeps, kept_from, kept_to = 0 not in box_shape(kept), within(kept, old), within(kept, new)
+    # What stays is copied a slab each round, while the neighbouring memory is in the cache for packing.
+    staying = [
+        (within(slab, old), within(slab, new)) if 0 not in box_shape(slab) else None
+        for slab in _slabs(kept, len(rounds))
+    ]
+    turns = list(zip(rounds, staying, strict=True))
     most_sent = max(turn.sent_size for turn in rounds)
     most_arriving = max(0 if turn.arriving_at else turn.arriving_size for turn in rounds)
 
@@ -174,18 +179,18 @@ def _exchanging(leg: Leg, rank: int) -> Mover:
         new_bytes = result.reshape(-1).view(np.uint8)
         outgoing, incoming = xp.empty(most_sent, np.uint8), xp.empty(most_arriving, np.uint8)
         packed, unpacked = outgoing.view(dtype), incoming.view(dtype)
-        for counts, sent, arriving, sent_size, arriving_size, sent_from, arriving_at in rounds:
+        for (counts, sent, arriving, sent_size, arriving_size, sent_from, arriving_at), stays in turns:
             if sent_from and old_bytes is not None:
                 message = old_bytes[sent_from]
             else:
                 message = outgoing[:sent_size]
                 for key, stretch, part_shape in sent:
                     packed[stretch].reshape(part_shape)[...] = piece[key]
+            if stays:
+                result[stays[1]] = piece[stays[0]]
             group.alltoallv(message, counts, out=new_bytes[arriving_at] if arriving_at else incoming[:arriving_size])
             for key, stretch, part_shape in () if arriving_at else arriving:
                 result[key] = unpacked[stretch].reshape(part_shape)
-        if keeps:
-            result[kept_to] = piece[kept_from]
         return result
 
     return exchange
