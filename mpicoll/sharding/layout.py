@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,17 @@ def subdivide(bounds: Bounds, count: int) -> Bounds:
 def even_bounds(length: int, mesh: Mesh, axes: Axes) -> Bounds:
     """The default cut. It nests axis by axis, so that dropping or adding an inner axis moves no outer boundary."""
     return subdivide(even_bounds(length, mesh, axes[:-1]), mesh.sizes[axes[-1]]) if axes else (0, length)
+
+
+@functools.partial(remembered, most=512)  # few, since each grows with the mesh
+def _geometry(
+    mesh: Mesh, cuts: tuple[Axes, ...], bounds: tuple[Bounds, ...]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    ends = np.empty((2, mesh.size, len(cuts)), np.int64)
+    for dim, (axes, own) in enumerate(zip(cuts, bounds, strict=True)):
+        ends[:, :, dim] = np.array(own)[mesh.index(axes) + np.array([[0], [1]])]
+    starts, stops = ends.min(0), ends.max(0)
+    return starts, stops, (stops - starts).prod(1)
 
 
 def as_axes(spec: Any) -> tuple[Axes, ...]:
@@ -213,7 +224,7 @@ class Spec:
         """The same pieces with nothing pending."""
         return self.with_layout(Layout(self.layout.mesh, self.layout.axes, bounds=self.layout.bounds))
 
-    @cached_property
+    @functools.cached_property
     def bounds(self) -> tuple[Bounds, ...]:
         """For each dimension, where its pieces begin and end."""
         layout = self.layout
@@ -222,20 +233,15 @@ class Spec:
             for length, axes, given in zip(self.shape, layout.axes, layout.bounds, strict=True)
         )
 
-    @cached_property
+    @property
     def corners(self) -> tuple[np.ndarray, np.ndarray]:
         """Where every rank's piece starts and stops, as two arrays of shape (ranks, dimensions)."""
-        mesh = self.layout.mesh
-        ends = np.empty((2, mesh.size, self.ndim), np.int64)
-        for dim, (axes, bounds) in enumerate(zip(self.layout.axes, self.bounds, strict=True)):
-            ends[:, :, dim] = np.array(bounds)[mesh.index(axes) + np.array([[0], [1]])]
-        return ends.min(0), ends.max(0)
+        return _geometry(self.layout.mesh, self.layout.axes, self.bounds)[:2]
 
-    @cached_property
+    @property
     def piece_sizes(self) -> np.ndarray:
         """How many elements each rank holds."""
-        starts, stops = self.corners
-        return (stops - starts).prod(1)
+        return _geometry(self.layout.mesh, self.layout.axes, self.bounds)[2]
 
     def box(self, rank: int) -> Box:
         """The index of this rank's piece in the whole array."""
@@ -258,7 +264,7 @@ class Scalar(Spec):
         super().__init__((), None, np.result_type(example))
         self.example = example  # of the same type, for working out a result's dtype
         self.ordinary = ordinary  # far from both zero and infinity, so that scaling by it is linear
-        self._key += (type(example), ordinary)
+        self._key += (type(example), example, ordinary)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scalar, (self.example, self.ordinary)

@@ -20,9 +20,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _caches: list[Any] = []
 
 
-def remembered(function: _Function) -> _Function:
+def remembered(function: _Function, most: int = 8192) -> _Function:
     """Caches a function of specs or meshes, which `forget` can empty because they keep communicators alive."""
-    _caches.append(lru_cache(maxsize=8192)(function))
+    _caches.append(lru_cache(maxsize=most)(function))
     return _caches[-1]
 
 

@@ -181,6 +181,7 @@ def implements(*functions: Any) -> Callable[[Any], Any]:
 
 _NUMBERS: tuple[Any, ...] = (bool, int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdgFDG"))
 _SCALARS = {number: (Scalar(number(1), False), Scalar(number(1), True)) for number in _NUMBERS}
+_NEGATIVE = Scalar(-1, False), Scalar(-1, True)  # so that a negative power of integers is refused on every rank
 
 
 def as_operand(x: Any) -> Any:
@@ -202,7 +203,7 @@ def describe(operand: Any) -> Spec:
         return operand._spec
     if scalars := _SCALARS.get(type(operand)):
         size = abs(operand) if type(operand) in (int, float) else math.hypot(operand.real, operand.imag)
-        return scalars[1e-15 < size < 1e15]
+        return (_NEGATIVE if type(operand) is int and operand < 0 else scalars)[1e-15 < size < 1e15]
     return _plain_spec(operand.shape, None, operand.dtype)
 
 
@@ -210,8 +211,8 @@ _plain_spec = lru_cache(maxsize=1024)(Spec)
 
 
 def sample(spec: Spec) -> Any:
-    """An empty operand of the same type, on which NumPy shows what dtype it would return."""
-    return spec.example if isinstance(spec, Scalar) else np.empty(0, spec.dtype)
+    """A small operand of the same type, on which NumPy shows what dtype it would return."""
+    return spec.example if isinstance(spec, Scalar) else np.ones(min(spec.size, 1), spec.dtype)
 
 
 def ghost(x: Any) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from mpicoll.payloads.devices import namespace
 from mpicoll.sharding.layout import Box, Shape, Spec, box_shape, subdivide
 from mpicoll.sharding.mesh import remembered
-from mpicoll.sharding.ops.reductions import divided, identity
+from mpicoll.sharding.ops.reduction_rules import divided, identity
 from mpicoll.sharding.routes import Leg, carrier, overlap, route, within
 
 Mover = Callable[[Any], Any]
@@ -82,7 +82,22 @@ def _reducing(leg: Leg, rank: int) -> Mover:
 
 def _gathering(leg: Leg, rank: int) -> Mover:
     mesh, axes, dim = leg.source.layout.mesh, leg.axes, leg.dim
-    return lambda piece: mesh.group(axes).allgather(piece, axis=dim)
+    shape = box_shape(leg.target.box(rank))
+    size = math.prod(shape) * carrier(leg.source).itemsize
+    if not dim or size <= _SMALLEST_ROUND or math.prod(shape[:dim]) == 1:
+        return lambda piece: mesh.group(axes).allgather(piece, axis=dim)
+    # Along an inner dimension, the communicator rearranges what arrives in a buffer as large as the result.
+    across = tuple(slice(0, 1 if d == dim else length) for d, length in enumerate(shape))
+    slabs = _slabs(across, _rounds_for(2 * size, size))
+    keys = [(*slab[:dim], slice(None), *slab[dim + 1 :]) for slab in slabs if 0 not in box_shape(slab)]
+
+    def gather(piece: Any) -> Any:
+        result = namespace(piece).empty(shape, piece.dtype)
+        for key in keys:
+            mesh.group(axes).allgather(piece[key], axis=dim, out=result[key])
+        return result
+
+    return gather
 
 
 class _Part(NamedTuple):
@@ -109,7 +124,11 @@ def _count_rounds(leg: Leg) -> int:
     old, new = (int(spec.piece_sizes.max()) * itemsize for spec in (leg.source, leg.target))
     copies = math.prod(leg.source.layout.mesh.sizes[axis] for axis in leg.axes if axis not in leg.target.layout.cutting)
     traffic = int(received.max()) + min(int(received.sum()), old * copies)
-    return min(-(-traffic // max(min(new // 2, _CACHED_ROUND), _SMALLEST_ROUND)), _MOST_ROUNDS)
+    return _rounds_for(traffic, new)
+
+
+def _rounds_for(traffic: int, piece_bytes: int) -> int:
+    return min(-(-traffic // max(min(piece_bytes // 2, _CACHED_ROUND), _SMALLEST_ROUND)), _MOST_ROUNDS)
 
 
 def _slabs(box: Box, count: int) -> list[Box]:

@@ -17,6 +17,15 @@ def bytes_sent(comm, work):
     return int(comm.allreduce(sum(sum(event.sent.values()) for event in trace.events)))
 
 
+def peak_bytes(work):
+    work()
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
 @pytest.mark.ranks(1, 3, 4)
 def test_any_layout_to_any_other(comm, monkeypatch):
     monkeypatch.setattr(transfer, "_SMALLEST_ROUND", 64)  # so that small arrays take several rounds
@@ -76,12 +85,26 @@ def test_peak_memory_stays_under_two_pieces(comm, tmp_path):
         lambda: mc.save(path, columns),
         lambda: mc.load(path, mesh, (None, "x")),
     ]:
-        work()
-        tracemalloc.start()
-        work()
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert peak < 2 * a.local.nbytes
+        assert peak_bytes(work) < 2 * a.local.nbytes
+
+
+@pytest.mark.ranks(4)
+def test_gathering_and_exact_sums_make_no_needless_copy_of_the_whole(comm):
+    mesh = comm.mesh(x=4)
+    wide = mc.random((16, 50_000), mesh, ("x", None), seed=0)
+    columns = wide.reshard((None, "x"))
+    assert peak_bytes(lambda: mc.reduce_axis(wide, axis=0, exact=True)) < wide.nbytes
+    assert peak_bytes(columns.gather) < 2 * wide.nbytes and np.array_equal(columns.gather(), wide.gather())
+    assert peak_bytes(lambda: columns.gather(0)) < (2 * wide.nbytes if comm.rank == 0 else columns.local.nbytes)
+
+
+@pytest.mark.ranks(4)
+def test_every_engine(each_comm):
+    mesh, data = each_comm.mesh(x=2, y=2), np.arange(35.0).reshape(5, 7)
+    a = mc.shard(data, mesh, ("x", "y"))
+    assert_matches((a.reshard(("y", "x"))[::-1] @ a.T).cumsum(0).mean(1), (data[::-1] @ data.T).cumsum(0).mean(1))
+    with pytest.raises(mc.MismatchError):
+        a.gather(each_comm.rank)
 
 
 @pytest.mark.ranks(3)

@@ -1,6 +1,5 @@
 """Every rule, over random shapes, dtypes, meshes and layouts, against NumPy."""
 
-import os
 import warnings
 
 import numpy as np
@@ -13,7 +12,7 @@ import mpicoll as mc
 from mpicoll.sharding.graph import trace
 from mpicoll.sharding.rule import RULES
 
-TRIALS = int(os.environ.get("SHARDING_TRIALS", "24"))
+TRIALS = 24
 ROUNDED = {"ufunc", "reduction", "reduction_options", "table_reduction", "statistic", "running", "users_rule"}
 
 
@@ -51,16 +50,27 @@ def quiet():
         yield
 
 
-@pytest.mark.ranks(1, 4)
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_program_gives_numpys_answer(comm, name):
+def check_program(comm, name, trials):
     grids = meshes(comm)
-    for trial, rng, function, arrays in cases(name, TRIALS, comm.size):
+    for trial, rng, function, arrays in cases(name, trials, comm.size):
         try:
             check(rng, pick(rng, grids), function, arrays, name in ROUNDED)
         except BaseException as error:
             error.add_note(f"trial {trial}: {[(x.shape, x.dtype) for x in arrays]}")
             raise
+
+
+@pytest.mark.ranks(1, 4)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_program_gives_numpys_answer(comm, name):
+    check_program(comm, name, TRIALS)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2, 3, 5, 6)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_program_at_length(comm, name):
+    check_program(comm, name, 150 if comm.size == 2 else 30)
 
 
 def test_the_programs_reach_every_registered_rule():

@@ -202,6 +202,7 @@ def test_errors_are_numpys_on_every_rank(comm):
     for mistake in [
         lambda a: a + np.ones(2),
         lambda a: a + 300,
+        lambda a: a**-1,
         lambda a: a.__iadd__(0.5),
         lambda a: a.__iadd__(np.ones((2, 3), "i1")),
         lambda a: a[1],

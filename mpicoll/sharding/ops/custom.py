@@ -13,7 +13,7 @@ from mpicoll.payloads.devices import namespace
 from mpicoll.reduction.ops import OPS
 from mpicoll.sharding.layout import Spec
 from mpicoll.sharding.ops.products import einsum_rule
-from mpicoll.sharding.ops.reductions import identity
+from mpicoll.sharding.ops.reduction_rules import identity
 from mpicoll.sharding.rule import FUNCTIONS, Factors, Operand, Place, Rule, as_array
 
 
@@ -27,6 +27,7 @@ class Custom(Rule):
     dtype: Any
     slopes: Callable[..., Any] | None
     options: tuple[tuple[str, Any], ...] = ()
+    option_types: tuple[type, ...] = ()  # since 1 and 1.0 are equal, but can give different results
 
     @property
     def name(self) -> str:
@@ -99,7 +100,8 @@ def register_rule(
     def sharded(*arrays: Any, **options: Any) -> Any:
         if not any(isinstance(array, Operand) for array in arrays):
             return function(*arrays, **options)
-        return replace(rule, options=tuple(options.items()))(*map(as_array, arrays))
+        chosen = replace(rule, options=tuple(options.items()), option_types=tuple(map(type, options.values())))
+        return chosen(*map(as_array, arrays))
 
     FUNCTIONS[function] = sharded
     return sharded

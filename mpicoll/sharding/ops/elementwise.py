@@ -75,7 +75,8 @@ class Elementwise(Rule):
     def factors(self, *inputs: Spec) -> Factors:
         shape = common_shape([spec.shape for spec in inputs])
         dims = [aligned(spec.shape, shape) for spec in inputs]
-        dtype = self._compute(*map(sample, inputs)).dtype
+        with np.errstate(all="ignore"):
+            dtype = self._compute(*map(sample, inputs)).dtype
         return Factors(dims, tuple(range(len(shape))), shape, dtype, linear=self._linear(inputs))
 
     def _linear(self, inputs: Sequence[Spec]) -> tuple[int, ...]:
@@ -105,8 +106,11 @@ class Into(Overwrite):
     op: Elementwise
 
     def factors(self, target: Spec, *inputs: Spec) -> Factors:
-        self.op.function(*map(sample, inputs), out=sample(target), **dict(self.op.options))
         dims = [aligned(spec.shape, target.shape) for spec in (target, *inputs)]
+        with np.errstate(all="ignore"):
+            self.op.function(
+                *map(sample, inputs), out=np.ones(min(target.size, 1), target.dtype), **dict(self.op.options)
+            )
         return Factors(dims, dims[0], target.shape, target.dtype)
 
     def write(self, place: Place, target: Any, *pieces: Any) -> None:

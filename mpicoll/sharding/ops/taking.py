@@ -12,7 +12,7 @@ from mpicoll.payloads.devices import namespace
 from mpicoll.reduction.types import kind
 from mpicoll.sharding.layout import Spec
 from mpicoll.sharding.ops.elementwise import aligned, common_shape, deliver, summed_to, zeros_like
-from mpicoll.sharding.ops.reductions import identity
+from mpicoll.sharding.ops.reduction_rules import identity
 from mpicoll.sharding.ops.shapes import as_axis, moveaxis, ravel
 from mpicoll.sharding.rule import Factors, Operand, Overwrite, Place, Rule, as_array, implements
 
