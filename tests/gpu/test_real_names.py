@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.toolkit, pytest.mark.skipif(not find_spec("cupy"), reason="needs CuPy: run `make test-nvrtc`")]
+pytestmark = [
+    pytest.mark.toolkit,
+    pytest.mark.skipif(not find_spec("cupy"), reason="needs CuPy: run `make test-nvrtc`"),
+]
 
 
 @pytest.mark.parametrize(
