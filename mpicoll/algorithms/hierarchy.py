@@ -121,7 +121,9 @@ class _Levels:
         in_order = sorted(members)
         shares = [self._shares(members.index(member), members.index(member) + 1) for member in in_order]
         whole = NodeRound(stage.collective, in_order.index(self._rank), in_order.index(members[top]), shares)
-        return [(rounds[0] if rounds else Round())._replace(on_node=whole)]
+        sends = [send for step in rounds for send in step.sends]
+        receives = [receive for step in rounds for receive in step.receives]
+        return [Round(sends, receives, [combine for step in rounds for combine in step.combines], whole)]
 
     def _branch(self, node: int, rail: int) -> list[int]:
         return self._nodes[node][rail :: self.rails] if rail < self.rails else []

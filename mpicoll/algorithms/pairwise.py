@@ -4,8 +4,12 @@ Reductions send as few bytes as a ring, but only ever inputs and results, never 
 they combine in rank order, so their bits are those of the node engine.
 """
 
-from mpicoll.algorithms.schedule import Operand, Round, Schedule, Transfer, fold, one, then
+from collections.abc import Sequence
+
+from mpicoll.algorithms.schedule import Combine, Operand, Round, Schedule, Transfer, one, then
 from mpicoll.reduction.types import Form
+
+_MOST_OPERANDS = 8
 
 
 def _others(rank: int, size: int) -> list[int]:
@@ -13,10 +17,23 @@ def _others(rank: int, size: int) -> list[int]:
     return [(rank + step) % size for step in range(1, size)]
 
 
+def _fold(rank: int, blocks: range, operands: Sequence[Operand], form: Form) -> list[Combine]:
+    """Combine operands from left to right, a few at a time, so that kernels stay small however many there are."""
+    if any(operand.rank == rank for operand in operands[_MOST_OPERANDS:]):  # the running total will take its place
+        operands = sorted(operands, key=lambda operand: operand.rank != rank)
+    combines, batch = [], list(operands[:1])
+    for operand in operands[1:]:
+        if len(batch) == _MOST_OPERANDS:
+            combines.append(Combine(blocks, tuple(batch), Form.PARTIAL))
+            batch = [Operand(rank, Form.PARTIAL)]
+        batch.append(operand)
+    return [*combines, Combine(blocks, tuple(batch), form)]
+
+
 def reduce_scatter(rank: int, size: int, root: int) -> Schedule:
     sends = [Transfer(peer, one(peer), Form.RAW) for peer in _others(rank, size)]
     receives = [Transfer(peer, one(rank), Form.RAW) for peer in _others(rank, size)]
-    combines = fold(rank, one(rank), [Operand(peer, Form.RAW) for peer in range(size)], Form.FINAL)
+    combines = _fold(rank, one(rank), [Operand(peer, Form.RAW) for peer in range(size)], Form.FINAL)
     return Schedule(size, [Round(sends, receives, combines)], 2)
 
 

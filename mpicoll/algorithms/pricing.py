@@ -35,7 +35,7 @@ class Price(NamedTuple):
 
     def seconds(self, volume: Volume, waves: int) -> float:
         wave, pieces = volume.elements / waves, self.pieces * (waves > 1 or volume.collective == "alltoall")
-        first = self.latency + pieces + wave * max(self.chain, self.core, self.link)
+        first = max(self.latency, self.overhead) + pieces + wave * max(self.chain, self.core, self.link)
         # Where data comes back to a rank, its lane is taken for the whole chain.
         lane = 0 if volume.collective in _ONE_WAY else first / LANES
         return first + (waves - 1) * max(lane, wave * self.link, self.overhead + pieces + wave * self.core)

@@ -15,7 +15,6 @@ LANES = 4  # waves in flight at a time; with more, they queue on a link and hold
 SEGMENT_BYTES = 256 << 10  # the most of a block that is in one wave
 _LANE_BYTES = 3 << 20  # the most scratch space for one wave
 _ROOM_A_PIECE = 16 << 10
-_MOST_OPERANDS = 8
 
 
 class Transfer(NamedTuple):
@@ -32,7 +31,7 @@ class Operand(NamedTuple):
 
 
 class Combine(NamedTuple):
-    blocks: Sequence[int]
+    blocks: Sequence[int]  # the very ones of the transfers that bring its operands
     operands: tuple[Operand, ...]
     form: Form
 
@@ -146,19 +145,6 @@ def around(start: int, length: int, size: int) -> list[range]:
     """Consecutive blocks out of `size`, in two runs if they wrap round."""
     start %= size
     return [run for run in (range(start, min(start + length, size)), range(start + length - size)) if run]
-
-
-def fold(rank: int, blocks: range, operands: Sequence[Operand], form: Form) -> list[Combine]:
-    """Combine operands from left to right, a few at a time, so that kernels stay small however many there are."""
-    if any(operand.rank == rank for operand in operands[_MOST_OPERANDS:]):  # the running total will take its place
-        operands = sorted(operands, key=lambda operand: operand.rank != rank)
-    combines, batch = [], list(operands[:1])
-    for operand in operands[1:]:
-        if len(batch) == _MOST_OPERANDS:
-            combines.append(Combine(blocks, tuple(batch), Form.PARTIAL))
-            batch = [Operand(rank, Form.PARTIAL)]
-        batch.append(operand)
-    return [*combines, Combine(blocks, tuple(batch), form)]
 
 
 def then(first: Schedule, second: Schedule) -> Schedule:

@@ -6,8 +6,10 @@ A call takes about log_k(size) steps, and a rank with k children receives or sen
 
 from typing import NamedTuple
 
-from mpicoll.algorithms.schedule import Operand, Round, Schedule, Transfer, around, fold, split_evenly, then
+from mpicoll.algorithms.schedule import Combine, Operand, Round, Schedule, Transfer, around, split_evenly, then
 from mpicoll.reduction.types import Form
+
+_MOST_AT_ONCE = 7
 
 
 class Subtree(NamedTuple):
@@ -38,13 +40,15 @@ def _form(subtree: Subtree) -> Form:
 def reduce(rank: int, size: int, root: int, k: int, blocks: int = 1) -> Schedule:
     parent, own, children = _family(rank, size, root, k)
     data, rounds = range(blocks), []
-    if children or parent is None:
-        operands = [Operand(rank, Form.RAW), *(Operand(child.top, _form(child)) for child in children)]
-        combines = fold(rank, data, operands, Form.FINAL if parent is None else Form.PARTIAL)
-        rounds.append(Round([], [Transfer(child.top, data, _form(child)) for child in children], combines))
+    # A few children at a time, so that scratch space does not grow with their number.
+    for start in range(0, max(len(children), parent is None), _MOST_AT_ONCE):
+        batch, is_last = children[start : start + _MOST_AT_ONCE], start + _MOST_AT_ONCE >= len(children)
+        operands = Operand(rank, Form.PARTIAL if start else Form.RAW), *(Operand(c.top, _form(c)) for c in batch)
+        combine = Combine(data, operands, Form.FINAL if parent is None and is_last else Form.PARTIAL)
+        rounds.append(Round([], [Transfer(child.top, data, _form(child)) for child in batch], [combine]))
     if parent is not None:
         rounds.append(Round([Transfer(parent, data, _form(own))]))
-    return Schedule(blocks, rounds, min(k, size - 1) + 2)
+    return Schedule(blocks, rounds, min(k, size - 1, _MOST_AT_ONCE) + 2)
 
 
 def reduce_in_order(rank: int, size: int, root: int, k: int) -> Schedule:

@@ -1,14 +1,17 @@
 """broadcast, gather, allgather, scatter and alltoall."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from mpicoll.algorithms.choice import normalize
+from mpicoll.algorithms.choice import Hierarchical, normalize
 from mpicoll.algorithms.schedule import split_evenly
+from mpicoll.calls import column_plan
 from mpicoll.calls.array_plan import ArrayPlan, common_device, elementwise_plan, with_shared_buffers
+from mpicoll.calls.column_plan import ColumnPlan, RowSummary
 from mpicoll.calls.description import Call, Plan, Request, as_axis, as_integer, as_rank, require_equal, require_fit
 from mpicoll.calls.parcel_plan import describe_parcels, plan_parcels
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError, MismatchError
@@ -18,7 +21,7 @@ from mpicoll.payloads.devices import device_of, namespace_for, on_gpu
 from mpicoll.payloads.parcels import ParcelSpec
 from mpicoll.reduction.types import native
 from mpicoll.transport.group import Group
-from mpicoll.transport.task import Matrix, Task
+from mpicoll.transport.task import EvenRow, Matrix, Task
 
 
 def describe_movement(
@@ -47,7 +50,11 @@ def describe_movement(
         x=arrays.describe(array, isinstance(x, arrays.SCALAR_TYPES)), overlap=arrays.overlap(array, output)
     )
     if name == "alltoallv":
-        call = call._replace(detail=_as_counts(counts, array.shape, group.size))
+        counts = _as_counts(counts, array.shape, group.size)
+        is_direct = not (group.node or isinstance(options["algorithm"], Hierarchical))
+        if is_direct and group.size > column_plan.MOST_RANKS_TOLD_ALL_COUNTS:
+            return Request(call._replace(detail=RowSummary.of(counts)), partial(_plan_by_column, counts), array, output)
+        call = call._replace(detail=counts)
     return Request(call, plan_movement, array, output)
 
 
@@ -152,11 +159,25 @@ def _plan_alltoall(planning: _Planning) -> Plan:
     size, calls = planning.group.size, planning.calls
     as_axis(0, calls[planning.group.rank].x.shape)
     rows, others, _, dtype = planning.rows()
-    splits = {count: split_evenly(count, size) for count in set(rows)} if calls[0].detail is None else {}
-    counts: list[Sequence[int]] = [call.detail or splits[count] for call, count in zip(calls, rows, strict=True)]  # type: ignore[misc]
+    counts: list[Any] = [call.detail or EvenRow(count, size) for call, count in zip(calls, rows, strict=True)]
     shape = (sum(row[planning.group.rank] for row in counts), *others)
     planning.check_out(shape, dtype)
     return planning.plan(Matrix(counts, prod(others) * dtype.itemsize).task(), shape, dtype)
+
+
+def _plan_by_column(counts: tuple[int, ...], group: Group, calls: list[Call], digest: int) -> Plan:
+    algorithm = calls[0].option("algorithm")
+    planning = _Planning(group, calls, digest, {"algorithm": "pairwise" if algorithm == "auto" else algorithm})
+    rows, others, _, dtype = planning.rows()
+    unit, longest = prod(others) * dtype.itemsize, max(call.detail.longest for call in calls)  # type: ignore[attr-defined]
+
+    def plan_for(column: list[int]) -> Plan:
+        known: list[Any] = [counts if rank == group.rank else {group.rank: sent} for rank, sent in enumerate(column)]
+        planning.check_out((sum(column), *others), dtype)
+        task = Task("alltoall", Matrix(known, unit), longest * unit, max(rows) * unit)
+        return planning.plan(task, (sum(column), *others), dtype)
+
+    return ColumnPlan(group, calls[group.rank], digest, counts, plan_for)
 
 
 _PLANNERS: dict[str, Callable[[_Planning], Plan]] = {

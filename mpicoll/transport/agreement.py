@@ -98,7 +98,8 @@ class Agreement:
             elif kind == COMPUTE:
                 what = combiner.address(what[:-1], what[-1:]) if what and combiner else copy_kernel()
             table += [kind, what or 0, amount, len(spans), *(word for span in spans for word in span[:2])]
-        job = NodeJob(node, table, method=RELAY, digest=digest, buffers=self._link.address, **sizes)
+        sizes |= {"buffers": self._link.address, "buffer_bytes": RIDING_BYTES}
+        job = NodeJob(node, table, method=RELAY, digest=digest, **sizes)
         job.kept = stages, self._link
         job.traffic = None if sent is None else lambda: (_NAME, sent)
         return job

@@ -90,8 +90,9 @@ class ScheduledJob:
                 wire.receive(_view(buffers, place, number), peer, lane)
             for origin, target in packs:
                 _view(buffers, target, number)[:] = _view(buffers, origin, number)
-            for peer, place in sends:
-                wire.send(_view(buffers, place, number), peer, lane)
+            for peer, places in sends:
+                for place in places:
+                    wire.send(_view(buffers, place, number), peer, lane)
             yield
             for origin, target in unpacks:
                 _view(buffers, target, number)[:] = _view(buffers, origin, number)

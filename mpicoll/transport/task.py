@@ -1,6 +1,7 @@
 """A collective on flat buffers, as the transports see it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -93,10 +94,21 @@ class Task(NamedTuple):
         return reads
 
 
+@dataclass(frozen=True)
+class EvenRow:
+    """A row of a `Matrix`, cut as `np.array_split` cuts, that takes no memory for its entries."""
+
+    total: int
+    parts: int
+
+    def __getitem__(self, part: int) -> int:
+        return (self.total + self.parts - 1 - part) // self.parts
+
+
 class Matrix(Sequence[int]):
     """The block lengths of an alltoall. Ranks that split alike can share a row, so it need not take size² memory."""
 
-    def __init__(self, rows: Sequence[Sequence[int]], unit: int = 1) -> None:
+    def __init__(self, rows: Sequence[Any], unit: int = 1) -> None:
         self._rows, self._unit = rows, unit
 
     def __len__(self) -> int:
@@ -107,8 +119,10 @@ class Matrix(Sequence[int]):
         return self._rows[sender][receiver] * self._unit
 
     def task(self) -> Task:
-        distinct = {id(row): row for row in self._rows}.values()
-        return Task("alltoall", self, max(map(max, distinct)) * self._unit, max(map(sum, distinct)) * self._unit)
+        rows = {id(row): row for row in self._rows}.values()
+        longest = max(row[0] if isinstance(row, EvenRow) else max(row) for row in rows)
+        widest = max(row.total if isinstance(row, EvenRow) else sum(row) for row in rows)
+        return Task("alltoall", self, longest * self._unit, widest * self._unit)
 
 
 _NOTHING = np.empty(0, np.uint8)

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from mpicoll.algorithms.schedule import PATTERNS, Combine, NodeRound, Operand, Round, Schedule, Transfer, one
+from mpicoll.algorithms.schedule import PATTERNS, Combine, NodeRound, Operand, Round, Schedule, one
 from mpicoll.reduction.kernels import Kernel
 from mpicoll.reduction.types import Form
 from mpicoll.transport.task import Task
@@ -27,13 +27,14 @@ class Place(NamedTuple):
 
 
 Copy = tuple[Place, Place]  # from and to
+_Arrivals = dict[tuple[int, Sequence[int], Form], list[Place]]  # by what the transfer says
 
 
 class Step(NamedTuple):
     """A round, with its blocks turned into places."""
 
     packs: list[Copy]
-    sends: list[tuple[int, Place]]
+    sends: list[tuple[int, list[Place]]]
     receives: list[tuple[int, Place]]
     unpacks: list[Copy]
     combines: list[tuple[Kernel, list[Place], int]]
@@ -65,11 +66,12 @@ class Wave:
         wants = task.pattern.wants(rank, size, task.root, schedule.blocks)
         self._starts = {SOURCE: self._lay_out(holds), OUTPUT: self._lay_out(wants)}
         self._scratch: dict[tuple[int | None, Form], int] = {}  # where a block starts, or all blocks of a free cut
-        self._arrivals: dict[tuple[Operand, int], Place] = {}
+        self._holdings: dict[tuple[Sequence[int], Form], list[Place]] = {}
+        self._lengths: dict[tuple[Sequence[int], Form], list[int]] = {}
         self._scratch_used = self._inbox_used = self.inbox_bytes = 0
         self.sent: Counter[int] = Counter()
         kept = () if task.combiner else self._pieces(wants if holds == wants else [b for b in wants if b in holds])
-        self.copies = _merged([self._in_buffer(side, piece, Form.FINAL) for side in (SOURCE, OUTPUT)] for piece in kept)
+        self.copies = [[self._in_buffer(side, piece, Form.FINAL) for side in (SOURCE, OUTPUT)] for piece in kept]
         self.first: NodeStep | None = None
         self.last: NodeStep | None = None
         self.steps = [step for step in map(self._bind, schedule.rounds) if any(step)]
@@ -118,77 +120,79 @@ class Wave:
         start = self._scratch[key] + (self._before(piece[0]) * itemsize if self._free else 0)
         return Place(SCRATCH, start, self._bytes(piece, form))
 
-    def _bundles(self, transfer: Transfer) -> Iterator[list[Sequence[int]]]:
-        """The pieces that travel in each message. Both ends find the same."""
-        bundle: list[Sequence[int]] = []
-        room = 0
-        for piece in self._pieces(transfer.blocks):
-            length = self._bytes(piece, transfer.form)
-            if bundle and length > min(room, _SMALL_PIECE):
-                yield bundle
-                bundle = []
-            room = (room if bundle else _LONGEST_BUNDLE * (length <= _SMALL_PIECE)) - length
-            bundle.append(piece)
-        if bundle:
-            yield bundle
+    def _places(self, blocks: Sequence[int], form: Form) -> list[Place]:
+        """Where this rank holds the blocks, in order."""
+        if (blocks, form) not in self._holdings:
+            self._holdings[blocks, form] = _joined(self._held(piece, form) for piece in self._pieces(blocks))
+        return self._holdings[blocks, form]
 
-    def _in_inbox(self, lengths: list[int]) -> tuple[Place, list[Place]]:
-        """Room for one message until the round ends, and for its parts."""
-        *starts, stop = accumulate(lengths, initial=self._inbox_used)
-        self._inbox_used = _whole(stop)
+    def _message_lengths(self, blocks: Sequence[int], form: Form) -> list[int]:
+        """Both ends find the same. Small pieces share a message."""
+        if (blocks, form) not in self._lengths:
+            lengths: list[int] = []
+            room = 0
+            for length in (self._bytes(piece, form) for piece in self._pieces(blocks)):
+                if length <= min(room, _SMALL_PIECE):
+                    lengths[-1] += length
+                else:
+                    lengths += [min(_LONGEST_MESSAGE, length - done) for done in range(0, length, _LONGEST_MESSAGE)]
+                    room = _LONGEST_BUNDLE if length <= _SMALL_PIECE else 0
+                room -= length
+            self._lengths[blocks, form] = lengths
+        return self._lengths[blocks, form]
+
+    def _in_inbox(self, length: int) -> Place:
+        """Room until the round ends."""
+        place = Place(INBOX, self._inbox_used, length)
+        self._inbox_used += _whole(length)
         self.inbox_bytes = max(self.inbox_bytes, self._inbox_used)
-        parts = [Place(INBOX, start, length) for start, length in zip(starts, lengths, strict=True)]
-        return Place(INBOX, starts[0], stop - starts[0]), parts
+        return place
 
-    def _messages(self, transfer: Transfer, staged: list[Copy]) -> Iterator[Place]:
-        """Straight from or to where the blocks are held or, if they lie apart, by way of the inbox."""
-        for bundle in self._bundles(transfer):
-            places = [place for (place,) in _merged([self._held(piece, transfer.form)] for piece in bundle)]
-            if len(places) == 1:
-                yield places[0]
-            else:
-                message, parts = self._in_inbox([place.length for place in places])
-                staged += zip(places, parts, strict=True)
-                yield message
-
-    def _operands(self, transfer: Transfer) -> Iterator[Place]:
-        for bundle in self._bundles(transfer):
-            message, parts = self._in_inbox([self._bytes(piece, transfer.form) for piece in bundle])
-            for piece, part in zip(bundle, parts, strict=True):
-                self._arrivals[Operand(transfer.peer, transfer.form), piece[0]] = part
+    def _messages(self, places: list[Place], lengths: list[int], staged: list[Copy]) -> Iterator[Place]:
+        """Straight from or to the places or, where those of one message lie apart, by way of the inbox."""
+        for parts, length in zip(_cut(places, lengths), lengths, strict=True):
+            message = parts[0] if len(parts) == 1 else self._in_inbox(length)
+            if len(parts) > 1:
+                slots = _cut([message], [part.length for part in parts])
+                staged += [(part, slot) for part, (slot,) in zip(parts, slots, strict=True)]
             yield message
 
-    def _combines(self, combine: Combine) -> Iterator[tuple[Kernel, list[Place], int]]:
+    def _combines(self, combine: Combine, arrivals: _Arrivals) -> Iterator[tuple[Kernel, list[Place], int]]:
+        """One call of the kernel for each stretch that is contiguous in every operand and in the result."""
         assert self._task.combiner is not None
-
-        def place(operand: Operand, piece: Sequence[int]) -> Place:
-            return self._held(piece, operand.form) if operand.rank == self._rank else self._arrivals[operand, piece[0]]
-
-        operands = *combine.operands, Operand(self._rank, combine.form)
-        for places in _merged(
-            [place(operand, piece) for operand in operands] for piece in self._pieces(combine.blocks)
-        ):
-            kernel = self._task.combiner.kernel(tuple(operand.form for operand in combine.operands), (combine.form,))
-            yield kernel, places, places[-1].length // self._task.itemsize(combine.form)
+        blocks, operands = combine.blocks, (*combine.operands, Operand(self._rank, combine.form))
+        held = (self._places(blocks, form) if at == self._rank else arrivals[at, blocks, form] for at, form in operands)
+        sides = list(zip(held, (self._task.itemsize(form) for _, form in operands), strict=True))
+        ends = {end // itemsize for places, itemsize in sides for end in accumulate(place.length for place in places)}
+        counts = [stop - start for start, stop in pairwise([0, *sorted(ends)])]
+        cuts = [_cut(places, [count * itemsize for count in counts]) for places, itemsize in sides]
+        for count, *stretches in zip(counts, *cuts, strict=True):
+            kernel = self._task.combiner.kernel(tuple(form for _, form in combine.operands), (combine.form,))
+            yield kernel, [place for (place,) in stretches], count
 
     def _bind(self, step: Round) -> Step:
         bound, self._inbox_used = Step([], [], [], [], []), 0
+        for peer, blocks, form in step.sends:
+            self.sent[peer] += sum(self._message_lengths(blocks, form))
         if step.on_node:
             self._bind_to_node(step.on_node)
-            self.sent.update({peer: self._bytes(blocks, form) for peer, blocks, form in step.sends})
             return bound
         outgoing: dict[tuple[Sequence[int], Form], list[Place]] = {}  # packed once, however many peers get them
-        for send in step.sends:
-            if send[1:] not in outgoing:
-                outgoing[send[1:]] = _short_enough(self._messages(send, bound.packs))
-            bound.sends.extend((send.peer, place) for place in outgoing[send[1:]])
-            self.sent[send.peer] += sum(place.length for place in outgoing[send[1:]])
+        for peer, blocks, form in step.sends:
+            if (blocks, form) not in outgoing:
+                messages = self._messages(self._places(blocks, form), self._message_lengths(blocks, form), bound.packs)
+                outgoing[blocks, form] = list(messages)
+            bound.sends.extend([(peer, outgoing[blocks, form])] if outgoing[blocks, form] else [])
         staged: list[Copy] = []
-        for get in step.receives:
-            landings = self._messages(get, staged) if get.form is Form.FINAL else self._operands(get)
-            bound.receives.extend((get.peer, place) for place in _short_enough(landings))
-        bound.unpacks.extend((part, place) for place, part in staged)
-        bound.combines.extend(call for combine in step.combines for call in self._combines(combine))
+        arrivals: _Arrivals = {}
+        for peer, blocks, form in step.receives:
+            lengths = self._message_lengths(blocks, form)
+            is_kept = form is Form.FINAL or not lengths
+            landing = self._places(blocks, form) if is_kept else [self._in_inbox(sum(lengths))]
+            arrivals[peer, blocks, form] = landing
+            bound.receives.extend((peer, message) for message in self._messages(landing, lengths, staged))
+        bound.unpacks.extend((slot, part) for part, slot in staged)
+        bound.combines.extend(call for combine in step.combines for call in self._combines(combine, arrivals))
         return bound
 
     def _bind_to_node(self, step: NodeRound) -> None:
@@ -207,21 +211,25 @@ class Wave:
             self.last = NodeStep(task._replace(root=step.root), held(own, Form.FINAL), held(wanted, Form.FINAL))
 
 
-def _merged(rows: Iterable[list[Place]]) -> list[list[Place]]:
-    """Joins each row to the one before, if all its places carry straight on from those."""
-    merged: list[list[Place]] = []
-    for row in rows:
-        pairs = list(zip(merged[-1], row, strict=True)) if merged else []
-        if pairs and all((a.buffer, a.start + a.length, a.stride) == (b.buffer, b.start, b.stride) for a, b in pairs):
-            merged[-1] = [Place(a.buffer, a.start, a.length + b.length, a.stride) for a, b in pairs]
-        else:
-            merged.append(row)
-    return merged
+def _joined(places: Iterable[Place]) -> list[Place]:
+    joined: list[Place] = []
+    for buffer, start, length, stride in places:
+        before = joined[-1] if joined else None
+        if before and (before.buffer, before.start + before.length, before.stride) == (buffer, start, stride):
+            start, length = before.start, joined.pop().length + length
+        joined.append(Place(buffer, start, length, stride))
+    return joined
 
 
-def _short_enough(messages: Iterable[Place]) -> list[Place]:
-    return [
-        place._replace(start=place.start + done, length=min(_LONGEST_MESSAGE, place.length - done))
-        for place in messages
-        for done in range(0, place.length, _LONGEST_MESSAGE)
-    ]
+def _cut(places: list[Place], lengths: list[int]) -> Iterator[list[Place]]:
+    """The same bytes, in groups of these lengths."""
+    index = used = 0
+    for wanted in lengths:
+        group = []
+        while wanted:
+            buffer, start, length, stride = places[index]
+            taken = min(wanted, length - used)
+            group.append(Place(buffer, start + used, taken, stride))
+            wanted -= taken
+            index, used = (index + 1, 0) if used + taken == length else (index, used + taken)
+        yield group

@@ -9,6 +9,7 @@ from oracle import MOVEMENTS, REDUCTIONS, assert_same, data, expected, inputs
 
 import mpicoll as mc
 from mpicoll.algorithms import schedule
+from mpicoll.calls import column_plan
 
 pytestmark = pytest.mark.ranks(5)
 LAYOUTS = ["aabbb", "ababa", "abbbb", "abcab", "abcde"]
@@ -135,3 +136,19 @@ def test_a_model_steers_auto_in_the_communicator_and_its_parts(on_nodes):
         comm.tuned(mc.Machine(ranks_per_node=comm.rank + 1))
     with pytest.raises(TypeError, match=r"mc\.Machine"):
         comm.tuned("fast")
+
+
+def test_alltoallv_where_no_rank_is_told_all_counts(on_nodes, monkeypatch):
+    monkeypatch.setattr(column_plan, "MOST_RANKS_TOLD_ALL_COUNTS", 2)
+    comm = on_nodes("aabbb")
+    for seed, longest in ((0, 9), (0, 9), (1, 9), (0, 9), (2, 100_000)):
+        counts = np.random.default_rng(seed).integers(0, longest, (5, 5))
+        xs = [data(rank, (counts[rank].sum(), 2)) for rank in range(5)]
+        wanted = np.concatenate([np.split(x, row.cumsum())[comm.rank] for x, row in zip(xs, counts, strict=True)])
+        assert_same(comm.alltoallv(xs[comm.rank], counts[comm.rank]), wanted)
+        if comm.rank == 2:  # as if it had made more kinds of call than are remembered
+            comm._session._guesses.clear(), comm._session._plans.clear()
+        assert_same(comm.alltoallv(xs[comm.rank], counts[comm.rank]), wanted)
+    with pytest.raises(mc.MismatchError, match="on rank 3: out has"):
+        comm.alltoallv(np.ones(5), [1] * 5, out=np.empty(5 + (comm.rank == 3)))
+    assert comm.allreduce(1) == 5
