@@ -20,13 +20,14 @@ BLOCK_SECONDS = 0.002
 
 
 def make_data(comm, name, dtype, length):
-    """`wide` spans the dtype's whole range. `cancelling` is as wide, but the last rank undoes the first."""
+    """`wide` spans the dtype's whole range. In `cancelling`, the first rank dwarfs the rest and the last undoes it."""
     rng = np.random.default_rng(0 if name == "cancelling" and comm.rank == comm.size - 1 else comm.rank)
-    x = rng.standard_normal(length)
-    if name != "normal":
-        reach = ml_dtypes.finfo(dtype).maxexp - 8
+    x, reach = rng.standard_normal(length), ml_dtypes.finfo(dtype).maxexp - 8
+    if name == "wide":
         x = np.ldexp(x, rng.integers(-reach, reach, length))
-    return (-x if name == "cancelling" and comm.rank == comm.size - 1 else x).astype(dtype)
+    elif name == "cancelling" and comm.rank in (0, comm.size - 1):
+        x = np.ldexp(-x if comm.rank else x, reach * 3 // 4)
+    return x.astype(dtype)
 
 
 def seconds(comm, calls, blocks):

@@ -6,11 +6,13 @@ from mpicoll.payloads.arrays import overlap
 from mpicoll.payloads.devices import namespace, to_host
 from mpicoll.reduction import exact
 from mpicoll.reduction.exact_kernels import ExactCombiner
+from mpicoll.reduction.types import Form
 from mpicoll.transport.group import Group
 from mpicoll.transport.node_jobs import NodeJob
 from mpicoll.transport.task import Disagreed, Job, Task, as_bytes
 
 _GATHERED_BYTES = 1 << 20  # at one time, from all ranks together
+_MOST_ROWS_IN_A_KERNEL = 8  # one for more takes too long to compile
 
 
 def exact_job(group: Group, task: Task, digest: int) -> Job:
@@ -36,12 +38,19 @@ class SettledJob:
         step = max(1, _GATHERED_BYTES // (values.itemsize * self._group.size))
         for start in range(0, len(places), step):
             chosen = places[start : start + step]
-            gathered = self._allgather(to_host(values[chosen]))[: self._inputs]
-            own = (chosen >= self._start) & (chosen < self._start + len(results))
-            if own.any():
-                again = to_host(results[chosen[own] - self._start])
-                exact.settle(gathered[:, own], self._reduction, (0,), again)
+            gathered = self._allgather(to_host(values[chosen]))
+            own = slice(*np.searchsorted(chosen, [self._start, self._start + len(results)]))
+            if own.stop > own.start:
+                again = self._sum_again(gathered[: self._inputs, own])
                 results[chosen[own] - self._start] = namespace(results).asarray(again)
+
+    def _sum_again(self, rows: np.ndarray) -> np.ndarray:
+        if len(rows) > _MOST_ROWS_IN_A_KERNEL:
+            return exact.round_digits(exact.exact_partial(rows, self._reduction, (0,)), self._reduction, len(rows))
+        again = np.empty(rows.shape[1], self._reduction.result)
+        kernel = ExactCombiner(self._reduction, len(rows)).kernel((Form.RAW,) * len(rows), (Form.FINAL,))
+        kernel([*map(as_bytes, rows), as_bytes(again)], len(again))
+        return again
 
     def _places_in_doubt(self, results: np.ndarray) -> np.ndarray:
         """In the source, on any rank."""

@@ -101,23 +101,24 @@ class Certified(Accumulator):
             return [(value ^ low).astype(FLOAT64), low.astype(FLOAT64)]
         return [before(value.astype(FLOAT64)) if before else value.astype(FLOAT64)]
 
-    def start(self, values: Sequence[Any]) -> State:
+    def start(self, values: Sequence[Any], passes: int = 1) -> State:
+        """A second pass wins back what was lost beside terms that then cancelled. It needs a finite sum."""
         terms = [term for value in values for term in self.terms(value)]
-        low = doubt = np.full_like(terms[0], 0)
+        zero = doubt = np.full_like(terms[0], 0)
         if self.reduction.source == FLOAT64:
             # With huge terms left out nothing overflows, so an infinite sum is always the true answer.
             for index, term in enumerate(terms):
                 huge = (np.abs(term) >= self.huge) & np.isfinite(term)
                 terms[index], doubt = np.where(huge, 0, term), np.where(huge, np.inf, doubt)
-        high = terms[0]
-        for index, term in enumerate(terms[1:]):
-            high, error = two_sum(high, term)
-            if index == 0:
-                low = error
-            else:
-                low, lost = two_sum(low, error)
-                doubt = doubt + np.abs(lost)
-        return high, low, doubt
+        if len(terms) == 1:
+            return terms[0], zero, doubt
+        for _ in range(passes):
+            high, low = two_sum(terms[0], terms[1])
+            for index in range(2, len(terms)):
+                high, error = two_sum(high, terms[index])
+                low, terms[index] = two_sum(low, error)
+            terms[:2] = high, low
+        return terms[0], terms[1], sum(map(np.abs, terms[2:]), doubt)
 
     def merge(self, left: State, right: State) -> State:
         high, error = two_sum(left[0], right[0])

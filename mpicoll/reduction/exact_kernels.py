@@ -109,7 +109,11 @@ def _compile(
                 code.store(bits, slot)
                 if Form.PARTIAL not in sources:
                     with code.builder.if_then((bits == -1).any(), likely=False):
-                        code.store(in_digits(bits, values), slot)
+                        again = accumulator.finish(accumulator.start(values, passes=2), divisor).view(signed)
+                        bits = (bits == -1).choose(again, bits)
+                        code.store(bits, slot)
+                        with code.builder.if_then((bits == -1).any(), likely=False):
+                            code.store(in_digits(bits, values), slot)
             with certain:
                 code.store(accumulator.finish_without_doubt(state, divisor), slot)
         return code.load(slot, signed, _WIDTH)
