@@ -118,7 +118,7 @@ def plan_composite(group: Group, calls: list[Call], digest: int) -> Plan:
 
 def _making(library: Any, plan: Plan, own: Call) -> Plan:
     """A receiver that passes nothing gets an array of the sender's kind."""
-    if own.out or own.detail:
+    if own.out or own.x:
         return plan
     foreign.maker(library)  # which fails now if the library is missing
 

@@ -10,18 +10,12 @@ import numba
 
 from mpicoll.native import driver, relay
 from mpicoll.native import intrinsics as raw
-from mpicoll.native.intrinsics import array_at, compiled
+from mpicoll.native.intrinsics import array_at, compiled, mix
 from mpicoll.native.layout import AGREED, DISAGREED, FAILED, JOB, NODE, RELAY, REPLAY, REPLAY_SLOTS
 
 _REPLAY_BYTES = REPLAY.itemsize
 node_at, job_at, replay_at = raw.record_at(NODE), raw.record_at(JOB), raw.record_at(REPLAY)
 _builtin = numba.cfunc("int64(int64, int64, int64)", **raw.OPTIONS)
-
-
-@compiled
-def _mix(state: int, word: int) -> int:
-    state = (state ^ word) * 0x2545F4914F6CDD1D
-    return state ^ ((state >> 32) & 0xFFFFFFFF)
 
 
 @compiled
@@ -37,16 +31,16 @@ def _signature(node: Any, arguments: int, count: int) -> int:
         value = raw.load(arguments + 8 * position)
         array = array_at(value)
         if position > 1 or array.type != node.ndarray:
-            state = _mix(state, value)
+            state = mix(state, value)
             continue
-        state = _mix(_mix(state, array.dtype), (array.ndim << 16) | (array.flags & (raw.C_CONTIGUOUS | raw.WRITEABLE)))
+        state = mix(mix(state, array.dtype), (array.ndim << 16) | (array.flags & (raw.C_CONTIGUOUS | raw.WRITEABLE)))
         for axis in range(array.ndim):
-            state = _mix(state, raw.load(array.shape + 8 * axis))
+            state = mix(state, raw.load(array.shape + 8 * axis))
         owner = array.base
         while owner != 0 and array_at(owner).type == node.ndarray:
             owner = array_at(owner).base
         if owner != 0 and array_at(owner).type == node.segment:  # its job holds its address
-            state = _mix(state, array.data)
+            state = mix(state, array.data)
     return state | 1
 
 

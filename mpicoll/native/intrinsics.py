@@ -20,6 +20,13 @@ _WITHOUT_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapp
 compiled = numba.njit(**OPTIONS, **_WITHOUT_WRAPPERS)
 
 
+@compiled
+def mix(state: int, word: int) -> int:
+    """One step of a 64-bit hash."""
+    state = (state ^ word) * 0x2545F4914F6CDD1D
+    return state ^ ((state >> 32) & 0xFFFFFFFF)
+
+
 def _of_words(count: int, result: Any, emit: Callable[..., Any]) -> Any:
     """An intrinsic that takes `count` integers. `emit` gets the IR builder and their values."""
 

@@ -12,7 +12,7 @@ from mpicoll.native import intrinsics as raw
 from mpicoll.native.copies import copy
 from mpicoll.native.driver import _buffer
 from mpicoll.native.flags import acquire_gil, meet, release_gil
-from mpicoll.native.intrinsics import array_at, compiled
+from mpicoll.native.intrinsics import array_at, compiled, mix
 from mpicoll.native.layout import AGREED, FAILED, NODE
 from mpicoll.native.tree_layout import CUT, KNOWN, NEW_LEAF, TREE_JOB
 
@@ -25,12 +25,6 @@ _builtin = numba.cfunc("int64(int64, int64, int64)", **raw.OPTIONS)
 
 
 @compiled
-def _mix(state: int, word: int) -> int:
-    state = (state ^ word) * 0x2545F4914F6CDD1D
-    return state ^ ((state >> 32) & 0xFFFFFFFF)
-
-
-@compiled
 def _mix_keys(known: Any, signature: int, keys: int) -> int:
     """0 unless they are strings and integers."""
     for index in range(raw.list_at(keys).length):
@@ -39,7 +33,7 @@ def _mix_keys(known: Any, signature: int, keys: int) -> int:
         if kind != known.str and kind != known.int:
             return 0
         # A string's hash is as good as this one. Integers' hashes collide, so they are known by identity as well.
-        signature = _mix(_mix(signature, raw.hash_of(key)), key if kind == known.int else 0) | 1
+        signature = mix(mix(signature, raw.hash_of(key)), key if kind == known.int else 0) | 1
     return signature
 
 
@@ -54,7 +48,7 @@ def walk(state: int, arguments: int, count: int) -> int:
     while signature != 0 and index < raw.list_at(nodes).length:
         node = raw.load(raw.list_at(nodes).items + 8 * index)
         kind, children = array_at(node).type, 0
-        signature, index = _mix(signature, kind) | 1, index + 1
+        signature, index = mix(signature, kind) | 1, index + 1
         if kind == known.dict:
             keys = raw.keys_of(node)
             if keys == 0:
@@ -73,7 +67,7 @@ def walk(state: int, arguments: int, count: int) -> int:
         if longer == 0:
             return 0
         length = raw.list_at(nodes).length
-        signature = _mix(signature, length) | 1 if signature != 0 and length < _MOST_NODES else 0
+        signature = mix(signature, length) | 1 if signature != 0 and length < _MOST_NODES else 0
     return raw.new_integer(signature)
 
 
@@ -121,11 +115,11 @@ def survey(state: int, arguments: int, count: int) -> int:
         leaf = array_at(raw.load(leaves.items + 8 * index))
         if leaf.type != known_at(array_at(state).data).ndarray:
             return raw.new_integer(0)
-        signature = _mix(_mix(signature, leaf.dtype), (leaf.ndim << 16) | (leaf.flags & raw.WRITEABLE))
+        signature = mix(mix(signature, leaf.dtype), (leaf.ndim << 16) | (leaf.flags & raw.WRITEABLE))
         low, high, empty = leaf.data, leaf.data + raw.dtype_at(leaf.dtype).itemsize, False
         for axis in range(leaf.ndim):
             length, stride = raw.load(leaf.shape + 8 * axis), raw.load(leaf.strides + 8 * axis)
-            signature = _mix(_mix(signature, length), stride)
+            signature = mix(mix(signature, length), stride)
             low, high = low + min(0, (length - 1) * stride), high + max(0, (length - 1) * stride)
             empty |= length == 0
         raw.store(bounds + 16 * index, 0 if empty else low)

@@ -312,3 +312,15 @@ def test_a_trace_shows_one_call_with_all_its_bytes(each_comm):
     reduced, dealt = trace.events
     assert (reduced.collective, reduced.sent) == ("allreduce", {1 - comm.rank: 8 * (1024 + 65_536)})
     assert 0 < dealt.sent[1 - comm.rank] - tree[1 - comm.rank].nbytes < 1024
+
+
+@pytest.mark.slow
+def test_compiling_for_the_first_tree_times_no_rank_out(job, tmp_path):
+    source = """
+    import numpy as np, mpicoll as mc
+    comm = mc.world()
+    comm.timeout = 1
+    assert comm.broadcast(None if comm.rank else [np.ones(2)])[0].sum() == 2
+    """
+    finished = job(source, env={"MPICOLL_CACHE_DIR": tmp_path}, timeout=120)
+    assert finished.returncode == 0, finished.stderr
