@@ -5,7 +5,7 @@ A weight is no part of a call's description, so one plan serves for all weights.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,6 +21,8 @@ from mpicoll.reduction.types import Reduction, kind
 from mpicoll.transport.group import Group
 from mpicoll.transport.task import Job, Task, as_bytes
 
+_MOST_KEPT_BYTES = 8 << 20
+
 
 @dataclass
 class Factors:
@@ -28,6 +30,7 @@ class Factors:
 
     weight: float = math.nan
     total: float = math.nan
+    scratch: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))  # kept, since fresh pages are slow
 
 
 _factors: WeakKeyDictionary[Group, Factors] = WeakKeyDictionary()
@@ -88,10 +91,19 @@ class WeightedJob:
         self._lengths = [task.length(blocks(group.rank, group.size)) for blocks in (task.holds, task.wants)]
 
     def run(self, source: np.ndarray | None, output: np.ndarray | None) -> None:
-        scaled, total = (namespace(source).empty(length, self._dtype) for length in self._lengths)
+        room = self._room(namespace(source))
+        scaled, total = room[: self._lengths[0]], room[self._lengths[0] :]
         if self._factors.weight:
             self._scale(as_bytes(source), self._factors.weight, as_bytes(scaled))
         else:
             scaled.fill(0)  # so the NaN that a rank without samples has for its mean does no harm
         self._job.run(scaled, None if output is None else total)
         self._divide(as_bytes(total), self._factors.total, as_bytes(output))
+
+    def _room(self, module: Any) -> Any:
+        size, factors = sum(self._lengths) * self._dtype.itemsize, self._factors
+        if module is not np or size > _MOST_KEPT_BYTES:
+            return module.empty(sum(self._lengths), self._dtype)
+        if len(factors.scratch) < size:
+            factors.scratch = np.empty(size, np.uint8)
+        return factors.scratch[:size].view(self._dtype)
