@@ -25,6 +25,8 @@ def make_data(comm, name, dtype, length):
     x, reach = rng.standard_normal(length), ml_dtypes.finfo(dtype).maxexp - 8
     if name == "wide":
         x = np.ldexp(x, rng.integers(-reach, reach, length))
+    elif name == "huge":  # the worst case for float64: every element is summed again
+        x = np.ldexp(rng.uniform(1, 2, length), reach - 6)
     elif name == "cancelling" and comm.rank in (0, comm.size - 1):
         x = np.ldexp(-x if comm.rank else x, reach * 3 // 4)
     return x.astype(dtype)
@@ -47,7 +49,9 @@ def seconds(comm, calls, blocks):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--dtypes", nargs="+", default=["float16", "bfloat16", "float32", "float64"])
-    parser.add_argument("--data", nargs="+", default=["normal", "wide"], choices=["normal", "wide", "cancelling"])
+    parser.add_argument(
+        "--data", nargs="+", default=["normal", "wide"], choices=["normal", "wide", "cancelling", "huge"]
+    )
     parser.add_argument("--algorithms", nargs="+", default=["auto", "ring", "tree", "centralized"])
     parser.add_argument("--bytes", nargs="+", type=int, default=[16, 20_000, 1_000_000, 12_000_000])
     parser.add_argument("--op", default="sum", choices=["sum", "mean"])
