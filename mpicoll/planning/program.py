@@ -1,6 +1,7 @@
 """A `Problem`, cut down to some of its options, as a mixed-integer linear program."""
 
 import math
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ from scipy.sparse import coo_array
 
 from mpicoll.planning.problem import Picks, Problem, Tables
 
-# The solver's tolerances are absolute, and near 1e-6. Figures are scaled so that they matter little.
-_TIME_SCALE, _MEMORY_SCALE = 1e5, 1e5
+# The solver's tolerances are absolute, and near 1e-6. A plan's time and memory are scaled to these, at which the
+# tolerances matter little and rounding stays inside them.
+_TIME_SCALE, _MEMORY_SCALE = 1e5, 1e2
 
 
 class Answer(NamedTuple):
@@ -22,7 +24,9 @@ class Answer(NamedTuple):
 class Program:
     """A binary variable for each option that is `kept`, and a fraction for each pair, which the options make whole."""
 
-    def __init__(self, problem: Problem, kept: Tables) -> None:
+    def __init__(self, problem: Problem, kept: Tables, patience: float) -> None:
+        """`patience` is the seconds that all runs of the solver may take together."""
+        self._deadline = time.monotonic() + patience
         self._problem, self._width, self._height = problem, 0, 0
         self._entries: list[Sequence[np.ndarray]] = []
         self._limits: list[Sequence[np.ndarray]] = []
@@ -96,13 +100,13 @@ class Program:
         for columns in larger:
             self._put(row, columns, 1)
 
-    def fastest(self, known: float, patience: float) -> Answer:
+    def fastest(self, known: float) -> Answer:
         """The least time. That of a `known` plan sets the scale."""
         (columns, values, fixed), unit = self._times(), known / _TIME_SCALE
-        picks, bound = self._solve(columns, values / unit, patience)
+        picks, bound = self._solve(columns, values / unit)
         return Answer(picks, fixed + bound * unit)
 
-    def smallest(self, peak: float, allowed: float, patience: float) -> Answer:
+    def smallest(self, peak: float, allowed: float) -> Answer:
         """The least memory, which is below `peak`, of the plans that take no more time than `allowed`."""
         saved, unit = self._new_columns(1), max(peak / _MEMORY_SCALE, 1)
         self._hold_under(peak, unit, saved)
@@ -110,10 +114,10 @@ class Program:
             columns, values, fixed = self._times()
             if scale := max(values.max(), allowed - fixed, 0) / _TIME_SCALE:
                 self._put(self._new_rows(1, -np.inf, (allowed - fixed) / scale), columns, values / scale)
-        picks, bound = self._solve(saved, np.array([-1.0]), patience)
+        picks, bound = self._solve(saved, np.array([-1.0]))
         return Answer(picks, peak + bound * unit)
 
-    def _solve(self, columns: np.ndarray, weights: np.ndarray, patience: float) -> Answer:
+    def _solve(self, columns: np.ndarray, weights: np.ndarray) -> Answer:
         objective, whole = np.zeros(self._width), np.zeros(self._width)
         objective[columns] = weights
         choices = [(choice,) for choice in range(len(self._problem.sizes))]
@@ -126,7 +130,7 @@ class Program:
             integrality=whole,
             bounds=Bounds(0, np.where(whole, 1, np.inf)),
             constraints=LinearConstraint(matrix, *map(np.concatenate, zip(*self._limits, strict=True))),
-            options={"mip_rel_gap": 0, "time_limit": patience},
+            options={"mip_rel_gap": 0, "time_limit": max(self._deadline - time.monotonic(), 0.1)},
         )
         if found.x is None:
             return Answer(None, -math.inf)

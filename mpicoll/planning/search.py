@@ -18,7 +18,8 @@ _TIE = 1e-9  # times that differ by less than this fraction are equal
 _MOST_VARIABLES, _MOST_A_TABLE = 6000, 8  # beyond both, the solver gets only the most promising
 _SWEEPS, _SWEEPS_A_RENT, _MOST_RENTS = 60, 10, 14
 _MOST_NEAR_MISSES = 4
-_PATIENCE, _PATIENCE_IF_CUT = 10.0, 2.0  # seconds for one run of the solver
+# Seconds for the solver. It proves a small problem's answer in time, and spends long on the last digits of a large one.
+_PATIENCE, _PATIENCE_IF_LARGE, _LARGE = 10.0, 2.0, 100
 
 
 class Solution(NamedTuple):
@@ -49,6 +50,7 @@ class _Search:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._relaxation = problem, Relaxation(problem)
         self._tried: dict[_Tried, np.ndarray] = {}  # with the memory at each instant
+        self._patience = _PATIENCE if len(problem.sizes) < _LARGE else _PATIENCE_IF_LARGE
         self._try((0,) * len(problem.sizes))
 
     def _try(self, picks: Picks | None) -> _Tried | None:
@@ -72,8 +74,8 @@ class _Search:
         self._try(picks)
         return bound
 
-    def _narrowed(self, bound: Bound, goal: float, plans: list[_Tried]) -> tuple[Program, float, float]:
-        """The options of `plans` and of any that may reach `goal`, the least that the rest cost, and the patience."""
+    def _narrowed(self, bound: Bound, goal: float, plans: list[_Tried], patience: float) -> tuple[Program, float]:
+        """The options of `plans` and of any that may reach `goal`, and the least that the rest cost."""
         penalties, left_out = bound.penalties(), math.inf
         every = np.concatenate([table.ravel() for table in penalties.values()])
         margin, most = goal * (1 + 2 * _TIE) - bound.least, max(_MOST_VARIABLES, _MOST_A_TABLE * len(penalties))
@@ -85,34 +87,33 @@ class _Search:
             crossed = np.ix_(*(taken[choice] for choice in key))
             mask[crossed] = True
             mask &= self._problem.seconds[key] < np.inf
-        patience = _PATIENCE if left_out == math.inf else _PATIENCE_IF_CUT
-        return Program(self._problem, kept), bound.least + left_out, patience
+        return Program(self._problem, kept, patience), bound.least + left_out
 
     def fastest(self, bound: Bound, limit: float) -> Solution:
         best, least = self.best(limit), bound.least
         if best.time * (1 - _TIE) > max(least, 0):
             least = max(least, self._improve(bound, limit))
         best = self.best(limit)
-        program, _, patience = self._narrowed(bound, best.time, [best])
-        self._try(program.smallest(_blurred(best.peak), best.time * (1 + _TIE / 2), patience).picks)
+        program, _ = self._narrowed(bound, best.time, [best], self._patience / 2)
+        self._try(program.smallest(_blurred(best.peak), best.time * (1 + _TIE / 2)).picks)
         best = self.best(limit)
         return Solution(best.picks, _gap(best.time, least), True)
 
     def _improve(self, bound: Bound, limit: float) -> float:
         """Looks for a faster plan than the best so far, and returns a bound on the time."""
         best, mixed = self.best(limit), self._mixture(limit)[0] if limit < math.inf else []
-        program, rest, patience = self._narrowed(bound, best.time, [best, *mixed])
+        program, rest = self._narrowed(bound, best.time, [best, *mixed], self._patience)
         if limit < math.inf:
             program.limit_memory(_blurred(limit))
         for _ in range(_MOST_NEAR_MISSES):
-            answer = program.fastest(best.time, patience)
+            answer = program.fastest(best.time)
             if (tried := self._try(answer.picks)) is None or tried.peak <= limit:
                 break
             for instant in np.flatnonzero(self._tried[tried] > limit).tolist():
                 program.forbid(tried.picks, instant)
         else:
             program.limit_memory(2 * limit - _blurred(limit))
-            self._try(program.fastest(best.time, patience).picks)
+            self._try(program.fastest(best.time).picks)
         return min(answer.bound, rest)
 
     def _mixture(self, limit: float | None) -> tuple[list[_Tried], float, np.ndarray]:
@@ -162,8 +163,8 @@ class _Search:
                 break
             rents += (even - rents) / 3**turn  # some rent at every instant keeps the rest of the plan lean
         lean = self._leanest()
-        program, rest, patience = self._narrowed(bound, lean.peak, [lean, *used])
-        answer = program.smallest(_blurred(lean.peak), math.inf, patience)
+        program, rest = self._narrowed(bound, lean.peak, [lean, *used], _PATIENCE)
+        answer = program.smallest(_blurred(lean.peak), math.inf)
         self._try(answer.picks)
         lean = self._leanest()
         least = max(bound.least, min(answer.bound, rest))
