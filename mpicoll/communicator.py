@@ -62,6 +62,7 @@ class Communicator:
         group.start_node_engine()
         group.timeout = timeout  # only now: a first run compiles kernels, which no timeout should count
         self._replay = group.local.replay if group.local else replay.never
+        self._exchange = group.local.exchange if group.local else replay.never
         self.rank, self.size = group.rank, group.size
         self.local_rank, self.local_size = group.neighbours.index(group.rank), len(group.neighbours)
 
@@ -226,8 +227,11 @@ class Communicator:
 
     def sendrecv(self, x: Any, dest: int | None, source: int | None, tag: int = 0, *, out: Any = None) -> Any:
         """Send and receive at once. A `dest` or `source` of None skips that half."""
-        with self._session:
-            return send_and_receive(self._group, x, dest, source, tag, out)
+        result = self._exchange(x, out, "sendrecv", dest, source, tag)
+        if result is NotImplemented or result is ...:
+            with self._session:
+                return send_and_receive(self._group, x, dest, source, tag, out, already_sent=result is ...)
+        return result
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> np.ndarray:
         """Collective. This rank's own array, which the ranks of its node read without a copy. It outlives `close`."""
@@ -290,7 +294,7 @@ class Communicator:
             raise unread
 
     def _release(self) -> None:
-        self._replay = replay.never
+        self._replay = self._exchange = replay.never
         self._session.release()
         if not (process.forked or MPI.Is_finalized()):
             retire_unused()

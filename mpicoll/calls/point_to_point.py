@@ -7,16 +7,18 @@ import numpy as np
 from mpicoll.calls.description import as_integer, as_rank, require_fit
 from mpicoll.calls.movement import check_out_dtype
 from mpicoll.errors import ArgumentValueError
+from mpicoll.failure.notices import Letter
 from mpicoll.payloads import arrays, foreign, parcels, trees
 from mpicoll.payloads.arrays import ArraySpec
-from mpicoll.payloads.devices import GPU, device_of, namespace_for, to_host
+from mpicoll.payloads.devices import CPU, GPU, device_of, namespace_for, to_host
 from mpicoll.payloads.filling import copy_into, filler
 from mpicoll.payloads.structured import Structured
 from mpicoll.transport.group import Group
 from mpicoll.transport.task import as_bytes
 
 
-def send_and_receive(group: Group, x: Any, dest: Any, source: Any, tag: Any, out: Any) -> Any:
+def send_and_receive(group: Group, x: Any, dest: Any, source: Any, tag: Any, out: Any, already_sent: bool) -> Any:
+    arguments = x, out, dest, source, tag
     tag = as_integer("tag", tag)
     dest = None if dest is None else as_rank("dest", dest, group.size)
     source = None if source is None else as_rank("source", source, group.size)
@@ -24,16 +26,50 @@ def send_and_receive(group: Group, x: Any, dest: Any, source: Any, tag: Any, out
     group.meter.collective = "recv" if dest is None else "send" if source is None else "sendrecv"
     group.fabric.poll()
     group.check_in_step()
-    if dest is None:
-        return None if source is None else _receive(group, source, tag, output, out)
-    requests = group.post.start_send(dest, tag, *_wrap(x, output))
+    requests = [] if dest is None or already_sent else group.post.start_send(dest, tag, *_wrap(x, output))
+    value = letter = None
     try:
-        value = None if source is None else _receive(group, source, tag, output, out)
+        if source is not None:
+            letter = group.post.next_letter(source, tag)
+            value = _receive(group, source, letter, output, out)
     except (ValueError, TypeError):
         group.post.finish_send(dest, requests)  # so that the caller may change `x` again
         raise
     group.post.finish_send(dest, requests)
+    if _may_replay(group, arguments, value, letter):
+        sent = None if dest is None else _description(x, False, CPU, None)
+        group.post.express.remember(arguments, sent, letter and letter.description)  # type: ignore[union-attr]
     return value
+
+
+def _may_replay(group: Group, arguments: tuple[Any, ...], value: Any, letter: Letter | None) -> bool:
+    """Whether all that a call like this one needs is to copy the bytes of small NumPy arrays."""
+    x, out, dest, source, _ = arguments
+
+    def is_plain(array: Any) -> bool:
+        small = type(array) is np.ndarray and group.local is not None and array.nbytes < group.local.longest_frame
+        return small and _is_builtin(array.dtype)
+
+    if not (group.local and all(number is None or isinstance(number, int | np.integer) for number in arguments[2:])):
+        return False
+    if not (is_plain(x) or (x is None and dest is None)) or not (out is None or is_plain(out)):
+        return False
+    fills = (
+        letter
+        and is_plain(value)
+        and value.flags.c_contiguous
+        and letter.description == _description(value, False, CPU, None)
+    )
+    return source is None or bool(fills)
+
+
+def _is_builtin(dtype: np.dtype) -> bool:
+    return dtype.kind in "biufc" and dtype.isbuiltin == 1
+
+
+def _description(array: np.ndarray, scalar: bool, device: str, library: str | None) -> tuple[Any, ...]:
+    # A dtype's name pickles far faster than the dtype.
+    return array.shape, array.dtype.str if _is_builtin(array.dtype) else array.dtype, scalar, device, library
 
 
 def _as_output(out: Any) -> Any:
@@ -58,14 +94,11 @@ def _wrap(x: Any, output: Any) -> tuple[Any, ...]:
     device, array = device_of(array), to_host(array)  # a GPU transport would need all ranks to start it
     if not array.flags.c_contiguous or is_composite or arrays.overlap(array, output) != "none":
         array = array.copy()
-    # A dtype's name pickles far faster than the dtype.
-    dtype = array.dtype.str if array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1 else array.dtype
-    return (array.shape, dtype, isinstance(x, arrays.SCALAR_TYPES), device, library), as_bytes(array)
+    return _description(array, isinstance(x, arrays.SCALAR_TYPES), device, library), as_bytes(array)
 
 
-def _receive(group: Group, source: int, tag: int, output: Any, out: Any) -> Any:
+def _receive(group: Group, source: int, letter: Letter, output: Any, out: Any) -> Any:
     """`output` is `out`, as `_as_output` sees it. If it does not fit, the message stays, for the next `recv`."""
-    letter = group.post.next_letter(source, tag)
     is_composite = isinstance(output, trees.Leaves | Structured)
     if letter.description is None:
         landing = np.empty(letter.payload_bytes, np.uint8)

@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from mpicoll.errors import RankError, name_ranks
 from mpicoll.failure.notices import GuardId, LeftGuard
 
@@ -21,11 +23,18 @@ if TYPE_CHECKING:
 
 _active: list["_Guard"] = []  # of all threads, outermost first
 before_reset: list[Callable[[list["Group"]], None]] = []  # each waits for our own threads to leave these groups
+clock = np.zeros((), np.int64)  # ticks at each entry to a guard and at each recovery; messages carry its time
+
+
+def _tick() -> int:
+    clock[()] += 1
+    return int(clock)
 
 
 class _Guard:
     def __init__(self, group: "Group") -> None:
         group.guards += 1
+        self.entered = _tick()
         self.group, self.thread, self.recovering = group, threading.get_ident(), False
         self.id: GuardId = group.context, group.resets, group.guards
         self.own_failure: RankError | None = None  # interrupts this rank's submitted calls, before it may tell others
@@ -59,14 +68,16 @@ class _Guard:
             settle(derived)
         self.recovering = True
         tags = {other.context: group.fabric.new_tags() for other in derived}
-        notice = LeftGuard(group.context, self.id, summary, isinstance(error, RankError), trace, tags)
+        notice = LeftGuard(
+            group.context, self.id, summary, isinstance(error, RankError), trace, range(self.entered, _tick()), tags
+        )
         for peer in group.members:
             group.fabric.post(peer, notice)
         group.wait_for(lambda: sorted(set(range(group.size)) - set(self.notices())))
         group.fabric.flush()
         arrived = group.mailbox.left_guard[self.id]
         for other in derived:
-            other.reset([arrived[peer].tags.get(other.context) for peer in other.members], self.id)
+            other.reset([arrived[peer] for peer in other.members])
 
 
 def _users_part(trace: TracebackType | None) -> TracebackType | None:
@@ -89,10 +100,6 @@ def raise_if_guard_failed(group: "Group | None") -> None:
 def will_be_reset(group: "Group") -> bool:
     """Whether a guard has failed that will put this group back in step."""
     return any(guard.covers(group) and guard.failure() for guard in list(_active))
-
-
-def guards_over(group: "Group") -> tuple[GuardId, ...]:
-    return tuple(guard.id for guard in list(_active) if guard.covers(group))
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What ranks tell each other outside any collective. Notices from one rank arrive in the order sent."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -43,16 +43,18 @@ class LeftGuard(NamedTuple):
     summary: str  # of its exception
     secondhand: bool  # whether that only reported a failure elsewhere
     traceback: str
+    lasted: range  # on the sender's clock
     tags: dict[int, int]  # by context: its new tags for the groups to be reset
 
 
-@dataclass
+@dataclass(eq=False)
 class Letter:
     """A point-to-point message. A large payload follows it under `payload_tag`."""
 
     context: int
     tag: int
-    guards: tuple[GuardId, ...]  # that the sender was in
+    number: int  # among the sender's messages to this rank
+    clock: int  # the sender's, which tells the guards that it was in
     description: Any
     payload_bytes: int
     enclosed: bytes = b""
@@ -68,11 +70,11 @@ class Mailbox:
     broken: Error | None = None
     answers: dict[int, Answer] = field(default_factory=dict)
     left_guard: dict[GuardId, dict[int, LeftGuard]] = field(default_factory=lambda: defaultdict(dict))
-    letters: dict[tuple[int, int], deque[Letter]] = field(default_factory=lambda: defaultdict(deque))
+    letters: dict[int, dict[int, Letter]] = field(default_factory=lambda: defaultdict(dict))  # then by number
 
     def deliver(self, sender: int, notice: Answer | Broken | LeftGuard | Letter) -> None:
         if isinstance(notice, Letter):
-            self.letters[sender, notice.tag].append(notice)
+            self.letters[sender][notice.number] = notice
         elif isinstance(notice, Answer):
             self.answers[sender] = notice
         elif isinstance(notice, LeftGuard):

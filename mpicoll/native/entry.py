@@ -8,13 +8,14 @@ from typing import Any
 
 import numba
 
-from mpicoll.native import driver, relay
+from mpicoll.native import channels, driver, relay
 from mpicoll.native import intrinsics as raw
 from mpicoll.native.intrinsics import array_at, compiled, mix
-from mpicoll.native.layout import AGREED, DISAGREED, FAILED, JOB, NODE, RELAY, REPLAY, REPLAY_SLOTS
+from mpicoll.native.layout import AGREED, DISAGREED, EXCHANGE, FAILED, JOB, NODE, RELAY, REPLAY, REPLAY_SLOTS
 
 _REPLAY_BYTES = REPLAY.itemsize
 node_at, job_at, replay_at = raw.record_at(NODE), raw.record_at(JOB), raw.record_at(REPLAY)
+exchange_at = raw.record_at(EXCHANGE)
 _builtin = numba.cfunc("int64(int64, int64, int64)", **raw.OPTIONS)
 
 
@@ -96,23 +97,73 @@ def _replay_job(node: Any, job: Any, x: int, result: int) -> int:
     return _share(node.missed) if outcome == DISAGREED else 0
 
 
+@compiled
+def _look_up(node: Any, arguments: int, count: int) -> int:
+    return 0 if node.busy or node.held or node.outcome else _find(node, _signature(node, arguments, count))
+
+
+@compiled
+def _packed(node: Any, x: int) -> int:
+    """A new reference to `x`, or to a contiguous copy of it. 0 if the call must go through Python after all."""
+    if x == node.none or array_at(x).flags & raw.C_CONTIGUOUS:
+        return _share(x)
+    node.busy = 1  # NumPy may let another thread in while it copies
+    packed = raw.call_with(node.pack, x)
+    node.busy = 0
+    return packed
+
+
 @_builtin
 def replay(state: int, arguments: int, count: int) -> int:
     """`replay(x, out, *options)`: the call's result, or `NotImplemented` if it must go through Python."""
     node = node_at(array_at(state).data)
-    found = 0 if node.busy or node.held or node.outcome else _find(node, _signature(node, arguments, count))
+    found = _look_up(node, arguments, count)
     if found == 0:
         return _share(node.missed)
-    x, out = raw.load(arguments), raw.load(arguments + 8)
-    if x == node.none or array_at(x).flags & raw.C_CONTIGUOUS:
-        return _replay_job(node, job_at(found), x, out)
-    packed = raw.call_with(node.pack, x)
-    if packed == 0:
+    x = _packed(node, raw.load(arguments))
+    if x == 0:
         return _out_of_memory(node)
-    # NumPy may have let another thread in while it copied.
-    result = _share(node.missed) if node.busy or node.held else _replay_job(node, job_at(found), packed, out)
-    raw.decrease_references(packed)
+    result = _replay_job(node, job_at(found), x, raw.load(arguments + 8))
+    raw.decrease_references(x)
     return result
+
+
+@_builtin
+def exchange(state: int, arguments: int, count: int) -> int:
+    """`replay` for sendrecv. It returns `...` if it has done the sending and leaves the receiving to Python."""
+    node = node_at(array_at(state).data)
+    found = _look_up(node, arguments, count)
+    if found == 0 or raw.load_acquire(node.given_up) > node.first_step:
+        return _share(node.missed)
+    job, x, out = exchange_at(found), _packed(node, raw.load(arguments)), raw.load(arguments + 8)
+    if x == 0:
+        return _out_of_memory(node)
+    sent = job.to == 0 or channels.put(node, job, _data(node, x))
+    raw.decrease_references(x)
+    if not sent or job.origin == 0:
+        return _share(node.none if sent else node.missed)
+    node.busy = 1
+    result = raw.call_object(job.allocate) if out == node.none else _share(out)
+    taken = result != 0 and channels.take(node, job, array_at(result).data)
+    node.busy = 0
+    if taken:
+        return result
+    raw.clear_exception()
+    raw.decrease_references(result)
+    return _share(node.half_done)
+
+
+@_builtin
+def next_frame(state: int, arguments: int, count: int) -> int:
+    """`next_frame(channel)`"""
+    return raw.new_integer(channels.next_frame(channels.channel_at(array_at(raw.load(arguments)).data)))
+
+
+@_builtin
+def drop_frame(state: int, arguments: int, count: int) -> int:
+    """`drop_frame(channel)`"""
+    channels.drop_frame(channels.channel_at(array_at(raw.load(arguments)).data))
+    return _share(state)  # None
 
 
 @_builtin
@@ -135,4 +186,4 @@ def address(state: int, arguments: int, count: int) -> int:
     return raw.new_integer(array_at(raw.load(arguments)).data)
 
 
-EXPORTS = {"replay": replay, "run": run, "signature": signature, "address": address}
+EXPORTS = {entry.__name__: entry for entry in (replay, exchange, next_frame, drop_frame, run, signature, address)}

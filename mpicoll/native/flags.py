@@ -64,7 +64,8 @@ def stop_waiting(node: Any) -> None:
 
 
 @compiled
-def _wait(node: Any, flag: int, step: int) -> bool:
+def wait_briefly(node: Any, flag: int, step: int) -> bool:
+    """Spin, then yield the core. This may release the GIL."""
     for _ in range(node.spins):
         if raw.load_acquire(flag) >= step:
             return True
@@ -74,6 +75,13 @@ def _wait(node: Any, flag: int, step: int) -> bool:
         if raw.load_acquire(flag) >= step:
             return True
         raw.yield_core()
+    return False
+
+
+@compiled
+def _wait(node: Any, flag: int, step: int) -> bool:
+    if wait_briefly(node, flag, step):
+        return True
     while raw.load_acquire(flag) < step:
         if not idle(node):
             return False

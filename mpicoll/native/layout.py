@@ -38,6 +38,7 @@ NODE = _record(
     "segment",
     "none",
     "missed",
+    "half_done",
 )
 
 REPLAY = _record("signature", "job")
@@ -74,6 +75,39 @@ JOB = _record(
     "allocate",  # the Python function that makes a new output, or 0 if this rank gets none
 )
 READ = _record("peer", "start", "target", "length")  # an entry of a move's list
+
+# Point to point. A ring starts with its head, which counts the bytes ever written, and then its tail.
+RING_TAIL, RING_DATA = 128, 256
+# A frame is this, then the payload, then a label: the pickled tag and description.
+FRAME = _record("length", "payload_bytes", "label_bytes", "digest", "number", "clock")
+FRAME_BYTES = FRAME.itemsize
+
+# One rank's private view of its messages to and from another.
+CHANNEL = _record(
+    "sent",  # messages, by any route
+    "sorted",  # messages that have arrived and been put in order
+    "taken",  # of those, the ones received or dropped
+    "outgoing",  # the rings' addresses
+    "incoming",
+    "capacity",
+    "head",  # of the outgoing ring
+    "known_tail",  # of the outgoing ring, when last read
+    "tail",  # of the incoming ring
+)
+
+# One prepared sendrecv.
+EXCHANGE = _record(
+    "to",  # address of the channel to send on, or 0
+    "source_bytes",
+    "frame_bytes",
+    "label",
+    "label_bytes",
+    "digest",  # of the tag and description
+    "clock",  # address of the count of guards entered and left
+    "origin",  # address of the channel to receive from, or 0
+    "expected",  # digest
+    "allocate",
+)
 
 # Methods
 WHOLE = 0  # every rank publishes its input, and each reduces all that it needs

@@ -17,7 +17,7 @@ from mpicoll.algorithms.topology import Topology
 from mpicoll.errors import ArgumentValueError, Error, RankError
 from mpicoll.failure import guard, process
 from mpicoll.failure.location import locate
-from mpicoll.failure.notices import Broken, GuardId
+from mpicoll.failure.notices import Broken, LeftGuard
 from mpicoll.failure.waiting import GroupWait, Wait, seconds_to_report
 from mpicoll.launching.segments import unlink_mpich_segments
 from mpicoll.native.layout import AGREED, DISAGREED, FAILED
@@ -240,20 +240,22 @@ class Group:
         self.mailbox.broken = broken = copy.copy(error)
         broken.args = (f"{error}\nThis communicator cannot be used any more.",)
         self.hold_replays(1)
+        if self.local:
+            self.local.give_up()
         for rank, peer in enumerate(self.members):
             if rank != self.rank:
                 self.fabric.post(peer, Broken(self.context, broken))
         self.fabric.flush()
 
-    def reset(self, tags: list[int | None], failed: GuardId) -> None:
+    def reset(self, notices: list[LeftGuard]) -> None:
         """Start afresh after a failed guard, under tags that no message still on its way has."""
-        if None in tags:
+        if any(self.context not in notice.tags for notice in notices):
             return self.shut("it was made or closed in a guard that failed")
-        self.tags = [tag or 0 for tag in tags]
+        self.tags = [notice.tags[self.context] for notice in notices]
         self.resets += 1
         self.guards = self.uncounted_rounds = self._wire_rounds = 0
         self._out_of_step = False
-        self.post.discard(failed)
+        self.post.discard([notice.lasted for notice in notices])
         self.agreement.renew()
         self.close_gpu()
         if self.local:

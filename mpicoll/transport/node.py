@@ -1,5 +1,6 @@
 """One rank's end of a node's shared workspace, and its table of calls that replay without Python."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from mpicoll.transport.segment import Segment, share
 
 SCRATCH_BYTES = 4096
 _SKEW = 2048  # large arrays start just past a page boundary, and copies are slow between addresses that nearly alias
+_LARGEST_RING, _RING_BYTES_PER_RANK = 2 << 20, 4 << 20
 _SPINS = 1000
 _STEPS_PER_RESET = 1 << 44
 
@@ -35,9 +37,11 @@ class Node:
         self.buffer_bytes = min(max(size, 8), 256) * (32 << 10)  # a rank has two, each with a slice for every rank
         # The flags follow the last rank's buffers.
         flag_bytes = (2 * size + 1) * layout.FLAG_BYTES + _SKEW
-        self._segment = share(
-            rank, [2 * self.buffer_bytes] * (size - 1) + [2 * self.buffer_bytes + flag_bytes], exchange
-        )
+        parts = [2 * self.buffer_bytes] * (size - 1) + [2 * self.buffer_bytes + flag_bytes]
+        self.ring_capacity = min(_LARGEST_RING, _RING_BYTES_PER_RANK // size) // 128 * 128
+        self.longest_frame = self.ring_capacity // 2
+        self._ring_bytes = layout.RING_DATA + self.ring_capacity + self.longest_frame
+        self._segment = share(rank, parts, exchange, spare=size * size * self._ring_bytes)
         self.buffers = self._segment.address + _SKEW
         self.flags = self.buffers + 2 * size * self.buffer_bytes
         self._idle, self.meter = idle, Meter()
@@ -62,11 +66,21 @@ class Node:
             segment=id(Segment),
             none=id(None),
             missed=id(NotImplemented),
+            half_done=id(...),
         )
         self.words = self._record.reshape(1).view(np.int64).data
-        self.run, self.replay, self._signature = (
-            native.builtin(name, self._record) for name in ("run", "replay", "signature")
+        self.run, self.replay, self.exchange, self._signature = (
+            native.builtin(name, self._record) for name in ("run", "replay", "exchange", "signature")
         )
+
+    def ring(self, sender: int, receiver: int) -> int:
+        return (
+            self._segment.address + self._segment.starts[self.size] + (sender * self.size + receiver) * self._ring_bytes
+        )
+
+    def give_up(self) -> None:
+        """Send every rank's next call through Python, which looks for the reason."""
+        ctypes.c_int64.from_address(int(self._record["given_up"])).value = int(self._record["step"]) + 1
 
     def remember(self, job: np.ndarray, owner: object, x: Any, out: Any, *options: object) -> None:
         """Make `replay` run this job for arguments like these. `owner` keeps the job's memory alive."""

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpicoll.failure.guard import guards_over
-from mpicoll.failure.notices import GuardId, Letter
+from mpicoll.failure.guard import clock
+from mpicoll.failure.notices import Letter
+from mpicoll.native.layout import CHANNEL
+from mpicoll.transport.express import Express
 from mpicoll.transport.fabric import PAYLOAD_TAGS
 from mpicoll.transport.mpi import MPI
 
@@ -18,48 +21,79 @@ if TYPE_CHECKING:
     from mpicoll.transport.group import Group
 
 _ENCLOSED_BYTES = 32 << 10
-_LONGEST_MESSAGE = 1 << 30
+_PART_BYTES = 4 << 20  # each finished part shows that the transfer is alive, so the wait neither sleeps nor times out
 _payload_tags = itertools.cycle(PAYLOAD_TAGS)
 
 
 def _parts(*segments: np.ndarray) -> list[np.ndarray]:
-    return [one[start : start + _LONGEST_MESSAGE] for one in segments for start in range(0, len(one), _LONGEST_MESSAGE)]
+    return [one[start : start + _PART_BYTES] for one in segments for start in range(0, len(one), _PART_BYTES)]
 
 
 class Post:
     def __init__(self, group: Group) -> None:
         self._group, self._fabric = group, group.fabric
+        self._channels = np.zeros(group.size, CHANNEL)
+        self._sent, self._sorted, self._taken = (self._channels[name].data for name in ("sent", "sorted", "taken"))
+        self._queues: dict[tuple[int, int], deque[Letter]] = defaultdict(deque)  # by source and tag
+
+    @cached_property
+    def express(self) -> Express | None:
+        group = self._group
+        return Express(group.local, list(group.neighbours), self._channels, group.context) if group.local else None
 
     def start_send(
         self, dest: int, tag: int, description: Any, payload: np.ndarray, more: Sequence[tuple[int, np.ndarray]] = ()
     ) -> list[MPI.Request]:
         """`more` are further segments of the payload, each with its place in the receiver's buffer."""
         group, peer = self._group, self._group.members[dest]
-        letter = Letter(group.context, tag, guards_over(group), description, len(payload))
+        letter = Letter(group.context, tag, self._sent[dest], int(clock), description, len(payload))
         if group.meter.on:
             group.meter.add("direct", {dest: len(payload) + sum(len(segment) for _, segment in more)})
         if more:
             letter.spans = [(0, len(payload)), *((start, start + len(segment)) for start, segment in more)]
             letter.payload_bytes = letter.spans[-1][1]
-        elif len(payload) <= _ENCLOSED_BYTES:
+        if more or len(payload) > _ENCLOSED_BYTES:
+            letter.payload_tag = next(_payload_tags)
+        else:
             letter.enclosed = payload.tobytes()
-            return [self._fabric.post(peer, letter)]
-        # A synchronous send ends only once it is matched, so its tag is then free to be used again.
-        letter.payload_tag = next(_payload_tags)
         announcement = self._fabric.post(peer, letter)
+        self._sent[dest] += 1
+        if letter.payload_tag is None:
+            return [announcement]
+        # A synchronous send ends only once it is matched, so its tag is then free to be used again.
         parts = _parts(payload, *(segment for _, segment in more))
         requests = [self._fabric.comm.Issend(part, peer, letter.payload_tag) for part in parts]
         self._fabric.abandon(*requests)
         return [announcement, *requests]
 
     def finish_send(self, dest: int, requests: list[MPI.Request]) -> None:
-        self._group.wait_for(lambda: [dest] if any(requests) else [], sending=True)
+        self._complete(dest, requests, sending=True)
+
+    def _complete(self, rank: int, requests: list[MPI.Request], sending: bool = False) -> None:
+        while requests := list(filter(None, requests)):
+            self._group.wait_for(lambda pending=requests: [rank] if all(pending) else [], sending)  # type: ignore[misc]
+
+    def _sort(self, source: int) -> None:
+        """Queue what has arrived from a rank, by either route, in the order in which it was sent."""
+        arrived = self._group.mailbox.letters[self._group.members[source]]
+        for letter in self.express.letters_from(source) if self.express else ():
+            arrived[letter.number] = letter
+        while self._sorted[source] in arrived:
+            letter = arrived.pop(self._sorted[source])
+            self._queues[source, letter.tag].append(letter)
+            self._sorted[source] += 1
 
     def next_letter(self, source: int, tag: int) -> Letter:
-        """Wait for a letter, and leave it in the mailbox."""
-        key = self._group.members[source], tag
-        self._group.wait_for(lambda: [] if self._group.mailbox.letters.get(key) else [source])
-        return self._group.mailbox.letters[key][0]
+        """Wait for a letter, and leave it in its queue."""
+
+        def needs() -> list[int]:
+            if (source, tag) not in self._queues:
+                self._sort(source)
+            return [] if (source, tag) in self._queues else [source]
+
+        if needs():
+            self._group.wait_for(needs)
+        return self._queues[source, tag][0]
 
     def fetch(self, source: int, letter: Letter, output: np.ndarray) -> None:
         if self._group.meter.on:
@@ -67,19 +101,21 @@ class Post:
         if letter.payload_tag is None:
             output.data[:] = letter.enclosed
             return
-        landing, requests = letter.arrival or self._accept(self._group.members[source], letter, output)
-        self._group.wait_for(lambda: [source] if any(requests) else [])
+        landing, requests = letter.arrival or self._accept(source, letter, output)
+        self._complete(source, requests)
         if landing is not output:
             output[:] = landing
 
     def remove(self, source: int, letter: Letter) -> None:
-        letters, key = self._group.mailbox.letters, (self._group.members[source], letter.tag)
-        letters[key].popleft()
-        if not letters[key]:
-            del letters[key]
+        queue = self._queues[source, letter.tag]
+        queue.remove(letter)
+        if not queue:
+            del self._queues[source, letter.tag]
+        self._taken[source] += 1
 
-    def _accept(self, peer: int, letter: Letter, landing: np.ndarray) -> tuple[np.ndarray, list[MPI.Request]]:
+    def _accept(self, source: int, letter: Letter, landing: np.ndarray) -> tuple[np.ndarray, list[MPI.Request]]:
         parts = _parts(*(landing[start:stop] for start, stop in letter.spans or [(0, len(landing))]))
+        peer = self._group.members[source]
         requests = [self._fabric.comm.Irecv(part, peer, letter.payload_tag or 0) for part in parts]
         self._fabric.abandon(*requests)
         letter.arrival = landing, requests
@@ -87,22 +123,25 @@ class Post:
 
     def accept_early(self, sources: Iterable[int]) -> None:
         """Take large payloads before `recv` asks for them, which frees ranks that both began by sending."""
-        letters = self._group.mailbox.letters
-        peers = {self._group.members[source] for source in sources} if letters else set()
-        for (peer, _), queue in list(letters.items()):
+        unsorted, members = self._group.mailbox.letters, self._group.members
+        chosen = set(sources) if unsorted else set()
+        for source in chosen:
+            if unsorted.get(members[source]):
+                self._sort(source)
+        for (source, _), queue in self._queues.items():
             # The sender is blocked until its payload is taken, so only its latest letter can be waiting.
-            if peer in peers and queue:
-                self._accept_aside(peer, queue[-1])
+            if source in chosen:
+                self._accept_aside(source, queue[-1])
 
-    def _accept_aside(self, peer: int, letter: Letter) -> None:
+    def _accept_aside(self, source: int, letter: Letter) -> None:
         if letter.payload_tag is not None and not letter.arrival:
-            self._accept(peer, letter, np.empty(letter.payload_bytes, np.uint8))
+            self._accept(source, letter, np.empty(letter.payload_bytes, np.uint8))
 
-    def discard(self, failed: GuardId) -> None:
-        """Drop what was sent inside a guard that failed, so that it cannot pair with a later `recv`."""
-        letters = self._group.mailbox.letters
-        for (peer, tag), queue in list(letters.items()):
-            for letter in queue:
-                if failed in letter.guards:
-                    self._accept_aside(peer, letter)
-            letters[peer, tag] = deque(letter for letter in queue if failed not in letter.guards)
+    def discard(self, guarded: Sequence[range]) -> None:
+        """Drop what each rank sent while its clock was in a guard that failed, lest it pair with a later `recv`."""
+        for source in range(self._group.size):
+            self._sort(source)
+        for (source, _), queue in list(self._queues.items()):
+            for letter in [letter for letter in queue if letter.clock in guarded[source]]:
+                self._accept_aside(source, letter)
+                self.remove(source, letter)

@@ -48,8 +48,11 @@ def segment_of(array: np.ndarray) -> Segment | None:
     return owner if isinstance(owner, Segment) else None
 
 
-def share(rank: int, sizes: Sequence[int], exchange: Callable[[Any], list[Any]]) -> Segment:
-    """Collective: a segment with a page-aligned part for each rank. If any rank cannot have it, all raise `OSError`."""
+def share(rank: int, sizes: Sequence[int], exchange: Callable[[Any], list[Any]], spare: int = 0) -> Segment:
+    """Collective: a segment with a page-aligned part for each rank. If any rank cannot have it, all raise `OSError`.
+
+    `spare` bytes follow the parts. They take no memory until they are touched.
+    """
     starts = [0, *accumulate(-(-max(size, 1) // mmap.PAGESIZE) * mmap.PAGESIZE for size in sizes)]
     name = f"mpicoll-{secrets.token_hex(8)}"
 
@@ -64,7 +67,7 @@ def share(rank: int, sizes: Sequence[int], exchange: Callable[[Any], list[Any]])
             raise OSError("that is more than the node has")
         descriptor = os.memfd_create(name)
         descriptors.callback(os.close, descriptor)
-        os.ftruncate(descriptor, starts[-1])
+        os.ftruncate(descriptor, starts[-1] + spare)
         return f"/proc/{os.getpid()}/fd/{descriptor}", name
 
     def attach(path: str, name: str) -> Segment:
@@ -74,7 +77,7 @@ def share(rank: int, sizes: Sequence[int], exchange: Callable[[Any], list[Any]])
         descriptors.callback(os.close, descriptor)
         # Reserving now turns a later SIGBUS into an error, and puts the pages on this rank's NUMA node.
         os.posix_fallocate(descriptor, starts[rank], starts[rank + 1] - starts[rank])
-        return Segment(descriptor, name, starts)
+        return Segment(descriptor, name, [*starts, starts[-1] + spare])
 
     with ExitStack() as descriptors:
         offer = exchange(attempt(create) if rank == 0 else None)[0]

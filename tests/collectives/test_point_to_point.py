@@ -53,3 +53,29 @@ def test_a_message_that_does_not_fit_out_is_not_lost(comm):
         assert_same(comm.recv(0), np.arange(4.0))
     with pytest.raises(ValueError, match="dest=7 is not a rank"):
         comm.send(1, 7)
+
+
+@pytest.mark.ranks(2)
+def test_repeated_and_other_messages_keep_one_order_when_the_sender_runs_far_ahead(comm):
+    rng = np.random.default_rng(0)
+    lengths, tags = rng.choice([0, 3, 3, 3, 5, 7000, 200_000, 300_000], 600), rng.choice(2, 600).tolist()
+    messages = [(tag, data(number, length)) for number, (tag, length) in enumerate(zip(tags, lengths, strict=True))]
+    if comm.rank == 0:
+        for tag, message in messages:
+            comm.send(message, 1, tag)
+    else:
+        # The first half is received as it comes, and the rest tag by tag.
+        for tag, message in messages[:300] + sorted(messages[300:], key=lambda pair: pair[0]):
+            assert_same(comm.recv(0, tag, out=np.empty_like(message) if len(message) % 2 else None), message)
+
+
+@pytest.mark.ranks(2)
+def test_a_repeated_exchange_still_notices_another_shape_or_dtype(comm):
+    other, grid = 1 - comm.rank, data(comm.rank, (6, 6))
+    out = np.empty(6, np.float32)
+    for column in range(4):
+        assert_same(comm.sendrecv(grid[:, column], other, other, out=out), data(other, (6, 6))[:, column])
+    for _ in range(3):
+        with pytest.raises(TypeError, match="int32"):
+            comm.sendrecv(np.arange(6, dtype=np.int32), other, other, out=out)
+        assert_same(comm.recv(other), np.arange(6, dtype=np.int32))

@@ -109,3 +109,18 @@ def test_swallowing_the_error_inside_the_guard_does_not_hide_it(each_comm):
             with pytest.raises(mc.RankError):
                 each_comm.allreduce(inverse)
     assert_works(each_comm)
+
+
+def test_repeated_messages_are_dropped_only_if_sent_inside_the_guard(each_comm):
+    def send(number):
+        each_comm.send(np.array([number]), 1 if each_comm.rank == 0 else None)
+
+    send(0)
+    send(1)
+    with pytest.raises((mc.RankError, ZeroDivisionError)), each_comm.guard():
+        send(-1)
+        each_comm.allreduce(1 / (each_comm.rank - 1))
+    send(2)
+    send(3)
+    if each_comm.rank == 1:
+        assert [each_comm.recv(0)[0] for _ in range(4)] == [0, 1, 2, 3]

@@ -116,3 +116,18 @@ def test_two_threads_on_one_communicator_is_an_error_on_all_ranks(comm, each_com
 def test_a_bad_timeout_is_refused(comm, timeout):
     with pytest.raises(mc.Error, match="timeout must be"):
         comm.timeout = timeout
+
+
+@pytest.mark.ranks(2)
+def test_a_repeated_send_raises_after_another_ranks_timeout(comm, each_comm):
+    x, other = np.ones(3), 1 - comm.rank
+    for _ in range(3):
+        each_comm.sendrecv(x, other, other)
+        each_comm.send(x, other, tag=1)
+    each_comm.timeout = 0.1
+    if comm.rank == 0:
+        with pytest.raises(mc.CollectiveTimeout):
+            each_comm.recv(1)
+    comm.barrier()
+    with pytest.raises(mc.CollectiveTimeout):
+        each_comm.send(x, other, tag=1)
