@@ -13,6 +13,7 @@ from mpicoll.calls.description import Plan, Request
 from mpicoll.calls.session import Session
 from mpicoll.payloads import foreign
 from mpicoll.transport.group import Group
+from mpicoll.transport.node import DIRECT_SCALARS
 
 
 class Key:
@@ -36,11 +37,15 @@ def call(
 ) -> Any:
     """Make a call that `replay(x, out, *options)` has passed up."""
     if out is None and type(x) in _SCALAR_TYPES:
-        result = replay(np.array(x), None, _SCALAR, *options)
+        direct = type(x) in DIRECT_SCALARS
+        result = NotImplemented if direct else replay(np.array(x), None, _SCALAR, *options)
         if result is not NotImplemented:
             return result if result is None or result.ndim else result[()]
         result, plan = session.perform(_describe, x, None, describe, options, None)
-        _remember(session, plan, np.array(x), None, _SCALAR, *options)
+        if direct:
+            _remember(session, plan, x, None, *options)
+        else:
+            _remember(session, plan, np.array(x), None, _SCALAR, *options)
         return result
     view, target, library = x, out, None
     if type(x) not in _PLAIN or type(out) not in _PLAIN:
@@ -79,9 +84,9 @@ def _raise(group: Group, problem: Exception) -> Request:
 
 def _remember(session: Session, plan: Plan, x: Any, out: Any, *options: Any) -> None:
     node = session.group.local
-    if not (node and isinstance(plan, ArrayPlan) and {type(x), type(out)} <= {np.ndarray, NoneType}):
+    array = np.array(x) if out is None and type(x) in DIRECT_SCALARS else x
+    if not (node and isinstance(plan, ArrayPlan) and {type(array), type(out)} <= {np.ndarray, NoneType}):
         return
-    if all(option is _SCALAR or isinstance(option, _IMMUTABLE) for option in options) and (
-        job := plan.replayable(x, out)
-    ):
+    fixed = all(option is _SCALAR or isinstance(option, _IMMUTABLE) for option in options)
+    if fixed and (job := plan.replayable(array, out)):
         node.remember(job.record, job, x, out, *options)

@@ -13,14 +13,22 @@ from mpicoll.native import intrinsics as raw
 from mpicoll.native.intrinsics import array_at, compiled, mix
 from mpicoll.native.layout import AGREED, DISAGREED, EXCHANGE, FAILED, JOB, NODE, RELAY, REPLAY, REPLAY_SLOTS
 
-_REPLAY_BYTES = REPLAY.itemsize
+_REPLAY_BYTES, _OBJECT_HEADER_BYTES = REPLAY.itemsize, object.__basicsize__
 node_at, job_at, replay_at = raw.record_at(NODE), raw.record_at(JOB), raw.record_at(REPLAY)
 exchange_at = raw.record_at(EXCHANGE)
 _builtin = numba.cfunc("int64(int64, int64, int64)", **raw.OPTIONS)
 
 
 @compiled
+def _is_scalar(node: Any, value: int) -> bool:
+    kind = array_at(value).type
+    return kind == node.float or kind == node.float64 or kind == node.float32
+
+
+@compiled
 def _data(node: Any, value: int) -> int:
+    if _is_scalar(node, value):
+        return value + _OBJECT_HEADER_BYTES
     return array_at(value).data if array_at(value).type == node.ndarray else 0
 
 
@@ -32,7 +40,7 @@ def _signature(node: Any, arguments: int, count: int) -> int:
         value = raw.load(arguments + 8 * position)
         array = array_at(value)
         if position > 1 or array.type != node.ndarray:
-            state = mix(state, value)
+            state = mix(state, array.type if position == 0 and _is_scalar(node, value) else value)
             continue
         state = mix(mix(state, array.dtype), (array.ndim << 16) | (array.flags & (raw.C_CONTIGUOUS | raw.WRITEABLE)))
         for axis in range(array.ndim):
@@ -105,7 +113,7 @@ def _look_up(node: Any, arguments: int, count: int) -> int:
 @compiled
 def _packed(node: Any, x: int) -> int:
     """A new reference to `x`, or to a contiguous copy of it. 0 if the call must go through Python after all."""
-    if x == node.none or array_at(x).flags & raw.C_CONTIGUOUS:
+    if array_at(x).type != node.ndarray or array_at(x).flags & raw.C_CONTIGUOUS:
         return _share(x)
     node.busy = 1  # NumPy may let another thread in while it copies
     packed = raw.call_with(node.pack, x)
@@ -124,6 +132,9 @@ def replay(state: int, arguments: int, count: int) -> int:
     if x == 0:
         return _out_of_memory(node)
     result = _replay_job(node, job_at(found), x, raw.load(arguments + 8))
+    if result != 0 and _is_scalar(node, x) and array_at(result).type == node.ndarray and array_at(result).ndim == 0:
+        wrapped, result = result, raw.call_with(node.unwrap, result)
+        raw.decrease_references(wrapped)
     raw.decrease_references(x)
     return result
 

@@ -34,6 +34,10 @@ NODE = _record(
     "outcome",  # of a replayed call that did not agree, until Python has dealt with it
     "replays",  # address of the table of REPLAY
     "ndarray",  # Python objects
+    "float",  # the commonest scalar types, which hold their value just after the object's header
+    "float64",
+    "float32",
+    "unwrap",
     "pack",
     "segment",
     "none",

@@ -37,6 +37,7 @@ AGREEMENT_TAG = TAGS_PER_GROUP - 1  # counted from a group's first; the others a
 _SECONDS_BEFORE_EXIT_NOTICE = 0.2
 _SECONDS_OF_ABSENCE = 0.02
 _PROBES_AFTER_ABSENCE = 64
+_TESTS_IN_A_PUSH = 32
 _fabrics: list[Fabric] = []
 _tag_blocks = itertools.count()
 
@@ -128,6 +129,11 @@ class Fabric:
                 self.unfinished = [request for request in self.unfinished if not request.Test()]
             if self._retirement:
                 next(self._retirement, None)
+
+    def push(self, requests: list[MPI.Request]) -> bool:
+        """Work on a large transfer, of which an MPI may copy only a few KiB in each call. True if a request ended."""
+        with self._lock:
+            return any(MPI.Request.Testany(requests)[1] for _ in range(_TESTS_IN_A_PUSH))
 
     def flush(self, seconds: float = 0.5) -> None:
         """See notices off before this rank leaves MPI alone for who knows how long."""

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from mpicoll.native import layout
 from mpicoll.transport.meter import Meter
 from mpicoll.transport.segment import Segment, share
 
+DIRECT_SCALARS = (float, np.float64, np.float32)  # `replay` reads these where they lie
+_UNWRAP = itemgetter(())
 SCRATCH_BYTES = 4096
 _SKEW = 2048  # large arrays start just past a page boundary, and copies are slow between addresses that nearly alias
 _LARGEST_RING, _RING_BYTES_PER_RANK = 2 << 20, 4 << 20
@@ -62,6 +65,8 @@ class Node:
             idle=id(idle),
             replays=native.address_of(self._replays),
             ndarray=id(np.ndarray),
+            **{kind.__name__: id(kind) for kind in DIRECT_SCALARS},
+            unwrap=id(_UNWRAP),
             pack=id(np.ascontiguousarray),
             segment=id(Segment),
             none=id(None),

@@ -70,8 +70,11 @@ class Post:
         self._complete(dest, requests, sending=True)
 
     def _complete(self, rank: int, requests: list[MPI.Request], sending: bool = False) -> None:
+        def needs() -> list[int]:
+            return [rank] if all(requests) else []
+
         while requests := list(filter(None, requests)):
-            self._group.wait_for(lambda pending=requests: [rank] if all(pending) else [], sending)  # type: ignore[misc]
+            self._group.wait(lambda: not needs() or self._fabric.push(requests), needs, sending)
 
     def _sort(self, source: int) -> None:
         """Queue what has arrived from a rank, by either route, in the order in which it was sent."""

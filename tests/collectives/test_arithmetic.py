@@ -133,3 +133,13 @@ def test_a_function_that_fails_or_cannot_keep_its_order_is_an_error_everywhere(e
         each_comm.allreduce(np.arange(3), np.hypot)
     assert not out.any()
     assert each_comm.allreduce(1) == 3
+
+
+@pytest.mark.ranks(2)
+def test_repeated_scalars_of_each_type_keep_their_own_values_and_types(each_comm):
+    for turn, kind in itertools.product(range(3), (float, np.float64, np.float32, np.float16, int, complex)):
+        xs = [kind(turn), kind(10 + turn)]
+        total = each_comm.allreduce(xs[each_comm.rank])
+        assert (type(total), total) == (type(np.sum(xs)), 10 + 2 * turn)
+        assert_same(each_comm.allgather(xs[each_comm.rank]), np.array(xs))
+        assert each_comm.reduce(xs[each_comm.rank], "max") == (None if each_comm.rank else 10 + turn)
