@@ -35,7 +35,7 @@ def summarize(ranks: list[Totals]) -> str:
     text = io.StringIO()
     Console(file=text, width=200, markup=False, color_system=None, force_jupyter=False).print(table)
     waits = [sum(figures[_WAITING] for figures in totals.values()) for totals in ranks]
-    return f"Means over the ranks, of {len(ranks)}:\n{text.getvalue()}{_verdict(waits)}"
+    return f"An average rank, of {len(ranks)}:\n{text.getvalue()}{_verdict(waits)}"
 
 
 def _verdict(waits: list[float]) -> str:

@@ -37,6 +37,7 @@ def spread(on_hosts, tmp_path):
         ("2,2", ["tests/collectives", "tests/failure/test_guard.py", "-k", "4ranks and not messages"]),
         ("1,1,1,1,1", ["tests/collectives/test_against_numpy.py", "-k", "auto and (3ranks or 5ranks)"]),
     ],
+    ids=["uneven", "pairs", "singles"],
 )
 def test_the_suites_pass_across_hosts(on_hosts, slots, selection):
     words = [ROOT / word if word.startswith("tests/") else word for word in selection]
