@@ -7,7 +7,8 @@ import itertools
 import json
 import zlib
 from collections import defaultdict
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,8 @@ import numpy as np
 
 from mpicoll import errors
 from mpicoll.payloads.devices import to_host
-from mpicoll.sharding.mesh import Mesh, forget
+from mpicoll.sharding.mesh import Mesh, forget, remembered
+from mpicoll.sharding.routes import Leg
 
 if TYPE_CHECKING:
     from mpicoll.communicator import Communicator
@@ -75,6 +77,28 @@ class Agreement:
             return errors.MismatchError("\n  ".join(["the ranks made different calls:", *lines]))
         kind, text = next(iter(failed))
         return _KINDS[kind][1](text) if len(ranks) == 1 else _KINDS[kind][2]("on " + "\non ".join(lines))
+
+
+@remembered
+def group_for(leg: Leg) -> Callable[[], Communicator]:
+    """A function that returns the communicator on which a leg runs, to be called once each time that it does.
+
+    Where that is part of the mesh, the whole mesh first agrees on the leg. Otherwise ranks that ran different ops could
+    wait for each other in different groups, where no check can see it.
+    """
+    mesh, axes = leg.source.layout.mesh, leg.axes
+    comm = mesh.communicator()
+    if leg.ranks == 1 or mesh.is_in_order(axes):
+        return partial(mesh.group, axes)
+    agreement = Agreement(comm, leg.collective)
+    agreement.about = f"{leg.source} to {leg.target}"
+
+    def agreed() -> Communicator:
+        with agreement:
+            pass
+        return mesh.group(axes)
+
+    return agreed
 
 
 def mesh_on(comm: Communicator, sizes: dict[str, int]) -> Mesh:

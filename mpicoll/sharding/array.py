@@ -167,7 +167,8 @@ class ShardedArray(ArrayBase):
         mesh, axes = self.mesh, rows.layout.axes
         marks = Spec(mask.size, Layout(mesh, axes[:1], bounds=rows.layout.bounds[:1]), bool)
         piece = rows._piece[namespace(rows._piece).asarray(moved(mask.reshape(-1), marks)._piece)]
-        counts = mesh.group(axes[0]).allgather(len(piece)).tolist() if axes[0] else [len(piece)]
+        lengths = mesh.communicator().allgather(len(piece)) if axes[0] else np.array([len(piece)])
+        counts = lengths[mesh.members(axes[0], 0)].tolist()
         layout = Layout(mesh, axes, bounds=(np.cumsum([0, *counts]).tolist(), *rows.layout.bounds[1:]))
         return ShardedArray(piece, Spec((sum(counts), *shape[1:]), layout, self.dtype))
 

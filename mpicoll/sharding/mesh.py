@@ -94,12 +94,16 @@ class Mesh:
         ranks = np.flatnonzero(others == others[rank])
         return ranks[np.argsort(self.index(axes)[ranks])]
 
+    def is_in_order(self, axes: Axes) -> bool:
+        """Whether the `members` along these axes are all the ranks, in their own order."""
+        return np.array_equal(self.index(axes), np.arange(self.size))
+
     def group(self, axes: str | Axes) -> Communicator:
         """The communicator of this rank's `members`. Collective on the whole mesh, the first time."""
         axes = (axes,) if isinstance(axes, str) else axes
         if axes not in self._groups:
             comm, place = self.communicator(), self.index(axes)
-            if np.array_equal(place, np.arange(self.size)):
+            if self.is_in_order(axes):
                 self._groups[axes] = comm
             else:
                 others = self.index(name for name in self.names if name not in axes)

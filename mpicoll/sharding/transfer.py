@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpicoll.payloads.devices import namespace
+from mpicoll.sharding.agreement import group_for
 from mpicoll.sharding.layout import Box, Shape, Spec, box_shape, subdivide
 from mpicoll.sharding.mesh import remembered
 from mpicoll.sharding.ops.reduction_rules import divided, identity
@@ -65,14 +66,14 @@ def _padding(leg: Leg, rank: int) -> Mover:
 
 def _reducing(leg: Leg, rank: int) -> Mover:
     layout, dtype, result_dtype = leg.source.layout, carrier(leg.source), carrier(leg.target)
-    mesh, op, axes = layout.mesh, layout.op, leg.axes
+    group, op = group_for(leg), layout.op
     divisor = 1 if leg.target.layout.pending else layout.divisor
 
     def reduce(piece: Any) -> Any:
         if leg.collective == "allreduce":
-            total = mesh.group(axes).allreduce(piece, op, dtype=dtype)
+            total = group().allreduce(piece, op, dtype=dtype)
         else:
-            total = mesh.group(axes).reduce_scatter(piece, op, axis=leg.dim, dtype=dtype)
+            total = group().reduce_scatter(piece, op, axis=leg.dim, dtype=dtype)
         if divisor != 1:
             divided(total, divisor, out=total)
         return total if total.dtype == result_dtype else total.astype(result_dtype)
@@ -81,20 +82,20 @@ def _reducing(leg: Leg, rank: int) -> Mover:
 
 
 def _gathering(leg: Leg, rank: int) -> Mover:
-    mesh, axes, dim = leg.source.layout.mesh, leg.axes, leg.dim
+    group, dim = group_for(leg), leg.dim
     shape = box_shape(leg.target.box(rank))
     size = math.prod(shape) * carrier(leg.source).itemsize
     if not dim or size <= _SMALLEST_ROUND or math.prod(shape[:dim]) == 1:
-        return lambda piece: mesh.group(axes).allgather(piece, axis=dim)
+        return lambda piece: group().allgather(piece, axis=dim)
     # Along an inner dimension, the communicator rearranges what arrives in a buffer as large as the result.
     across = tuple(slice(0, 1 if d == dim else length) for d, length in enumerate(shape))
     slabs = _slabs(across, _rounds_for(2 * size, size))
     keys = [(*slab[:dim], slice(None), *slab[dim + 1 :]) for slab in slabs if 0 not in box_shape(slab)]
 
     def gather(piece: Any) -> Any:
-        result = namespace(piece).empty(shape, piece.dtype)
+        result, comm = namespace(piece).empty(shape, piece.dtype), group()
         for key in keys:
-            mesh.group(axes).allgather(piece[key], axis=dim, out=result[key])
+            comm.allgather(piece[key], axis=dim, out=result[key])
         return result
 
     return gather
@@ -180,7 +181,7 @@ def _plan_rounds(leg: Leg, rank: int) -> list[_Round]:
 
 
 def _exchanging(leg: Leg, rank: int) -> Mover:
-    old, new, dtype, mesh = leg.source.box(rank), leg.target.box(rank), carrier(leg.source), leg.source.layout.mesh
+    old, new, dtype, group = leg.source.box(rank), leg.target.box(rank), carrier(leg.source), group_for(leg)
     kept, shape, rounds = overlap(old, new), box_shape(new), _plan_rounds(leg, rank)
     # What stays is copied a slab each round, while the neighbouring memory is in the cache for packing.
     staying = [
@@ -192,7 +193,7 @@ def _exchanging(leg: Leg, rank: int) -> Mover:
     most_arriving = max(0 if turn.arriving_at else turn.arriving_size for turn in rounds)
 
     def exchange(piece: Any) -> Any:
-        xp, group = namespace(piece), mesh.group(leg.axes)
+        xp, comm = namespace(piece), group()
         result = xp.empty(shape, dtype)
         old_bytes = piece.reshape(-1).view(np.uint8) if piece.flags.c_contiguous else None
         new_bytes = result.reshape(-1).view(np.uint8)
@@ -207,7 +208,7 @@ def _exchanging(leg: Leg, rank: int) -> Mover:
                     packed[stretch].reshape(part_shape)[...] = piece[key]
             if stays:
                 result[stays[1]] = piece[stays[0]]
-            group.alltoallv(message, counts, out=new_bytes[arriving_at] if arriving_at else incoming[:arriving_size])
+            comm.alltoallv(message, counts, out=new_bytes[arriving_at] if arriving_at else incoming[:arriving_size])
             for key, stretch, part_shape in () if arriving_at else arriving:
                 result[key] = unpacked[stretch].reshape(part_shape)
         return result

@@ -59,6 +59,8 @@ def test_a_mistake_on_one_rank_is_an_error_on_all(comm):
         (lambda: mc.random(4, mesh, ("x",), seed=None if odd else 0), "rank 1: .*seed=None"),
         (lambda: a.reshard(("x", None) if odd else (None, "x")), "different calls"),
         (lambda: a.reshard(("y",) if odd else (None, None)), "on rank 1: .*1 entries"),
+        (lambda: np.exp(a.reshard(("x", "y")).sum(int(odd))), "rank 1: allreduce of .*pending on y"),
+        (lambda: a.cumsum(0) if odd else a[1:] + a[:-1], "rank 1: allgather"),
         (lambda: a.gather(root=9 if odd else 0), "on rank 1: .*not 9"),
     ]:
         with pytest.raises(mc.Error, match=message):

@@ -15,6 +15,7 @@ from mpicoll.reduction.axis import reduce_axis
 from mpicoll.reduction.exact import exact_partial, round_digits
 from mpicoll.reduction.ops import OPS, Op, find_op
 from mpicoll.reduction.types import kind, reduction_for
+from mpicoll.sharding.agreement import group_for
 from mpicoll.sharding.layout import Layout, Shape, Spec
 from mpicoll.sharding.mesh import remembered
 from mpicoll.sharding.ops.elementwise import fill
@@ -137,7 +138,7 @@ class ExactReduce(Reduce):
         if not (legs := self.exchanges(place.step)):
             return reduce_axis(x, self.op.name, self.axes, keepdims=self.keepdims, dtype=self.dtype, exact=True)
         reduction = reduction_for(self.op, x.dtype, self.dtype)
-        total = whole.layout.mesh.group(legs[0].axes).allreduce(exact_partial(to_host(x), reduction, self.axes))
+        total = group_for(legs[0])().allreduce(exact_partial(to_host(x), reduction, self.axes))
         return namespace(x).asarray(round_digits(total, reduction, self._count(whole)).reshape(place.shape))
 
 
@@ -198,7 +199,7 @@ class Accumulate(Rule):
         accumulate = getattr(xp, self.name) if self.op.is_arithmetic else combine.accumulate
         running = accumulate(x, axis, None if self.dtype.kind in "mM" else self.dtype)
         for leg in self.exchanges(place.step):
-            before, group = (slice(None),) * axis, leg.source.layout.mesh.group(leg.axes)
+            before, group = (slice(None),) * axis, group_for(leg)()
             total = xp.full(_without(x.shape, (axis,), True, 1), identity(self.op.name, self.dtype), self.dtype)
             if x.shape[axis]:
                 total[...] = running[(*before, slice(-1, None))]
