@@ -99,7 +99,7 @@ class Capture:
         unclaimed = {node.output for node in graph.nodes}
         for position, value in enumerate(graph.outputs):
             if value.spec.dtype.hasobject:
-                raise ArgumentTypeError(f"the function must return arrays or trees of them, not {value.constant!r}")
+                raise ArgumentTypeError("the function must return arrays or trees of them, not Python objects")
             chain = [value]
             while chain[-1] in self.views:
                 chain.append(self.views[chain[-1]])

@@ -13,7 +13,7 @@ from mpicoll.planning.space import Action
 from mpicoll.sharding.agreement import Agreement, checksum
 from mpicoll.sharding.array import ShardedArray, full_text, moved, run_step
 from mpicoll.sharding.graph import Value
-from mpicoll.sharding.layout import Scalar
+from mpicoll.sharding.layout import Scalar, Spec
 from mpicoll.sharding.mesh import Mesh, remembered
 from mpicoll.sharding.ops.elementwise import Elementwise, Into
 from mpicoll.sharding.rule import Operand, as_array
@@ -26,7 +26,7 @@ class Replay:
         self._capture, self._graph, self._mesh, self._comm = capture, capture.graph, mesh, mesh.communicator()
         self._name = hashlib.blake2b(name.encode(), digest_size=4).hexdigest()
         self._arrivals = {action.value: action for action in actions if not action.node and action.made.layout}
-        self._ops = [(action, action.made != action.stored) for action in actions if action.node]
+        self._ops = [(action, action.made != action.stored, _takes_numbers(action)) for action in actions if action.node]
         self._constants = {value: value.constant for value in capture.constants}
         paths = capture.graph.input_tree.paths()
         self._labels = [f"argument {path[0]}" + "".join(f"[{key!r}]" for key in path[1:]) for path in paths]
@@ -50,9 +50,13 @@ class Replay:
             held = self._capture.numbers(given | self._constants)
             device, borrowed = _device(held.values()), {_owner(x) for x in held.values()}
             for value, action in self._arrivals.items():
-                held[value] = _on(device, moved(moved(held[value], action.made), action.stored))
-            for action, is_stored in self._ops:
-                held[action.value] = _on(device, run_step(action.step, _operands(action, held)))  # type: ignore[arg-type]
+                held[value] = _on(device, _laid(_laid(held[value], action.made), action.stored))
+            for action, is_stored, takes_numbers in self._ops:
+                assert action.node and action.step
+                operands = [held[value] for value in action.node.inputs]
+                result = run_step(action.step, operands if takes_numbers else list(map(as_array, operands)))
+                held[action.value] = _on(device, result)
+                del operands, result  # or they would outlive their place in the plan's memory
                 for value in action.frees:
                     del held[value]
                 if is_stored:
@@ -121,11 +125,15 @@ class Replay:
         return f"a plain array with checksum {checksum(leaf) if self._comm.size > 1 else 0:08x}"
 
 
-def _operands(action: Action, held: dict[Value, Any]) -> list[Any]:
+def _takes_numbers(action: Action) -> bool:
+    """Whether the op can have its operands as they are. Only ufuncs take Python's numbers."""
     assert action.node is not None
-    operands = [held[value] for value in action.node.inputs]
-    # Only ufuncs take Python's numbers as they are.
-    return operands if isinstance(action.node.rule, Elementwise | Into) else list(map(as_array, operands))
+    has_numbers = any(isinstance(value.spec, Scalar) for value in action.node.inputs)
+    return not has_numbers or isinstance(action.node.rule, Elementwise | Into)
+
+
+def _laid(array: Any, spec: Spec) -> ShardedArray:
+    return array if isinstance(array, ShardedArray) and array.spec == spec else moved(array, spec)
 
 
 def _piece(x: Any) -> Any:

@@ -249,3 +249,24 @@ def test_a_failure_on_one_rank_is_an_error_on_all(comm, monkeypatch):
     with pytest.raises(mc.RankError if comm.rank else ZeroDivisionError):
         mc.plan(np.exp, x, mesh=mesh)
     assert comm.allreduce(1) == 3
+
+
+def cross_entropy(weights, x, labels):
+    scores = x @ weights
+    scores = scores - scores.max(1, keepdims=True)
+    return (np.log(np.exp(scores).sum(1)) - scores[np.arange(len(labels)), labels]).mean()
+
+
+@pytest.mark.ranks(4)
+def test_gradients_of_other_kinds(comm):
+    weights, x = filled([mc.Spec((7, 5)), mc.Spec((33, 7))])
+    labels = np.arange(33) % 5
+    for fn, *arguments in [
+        (mc.value_and_grad(cross_entropy), weights, x, labels),
+        (mc.grad(lambda table, rows: (table[rows] ** 2).sum()), weights, labels),
+        (mc.grad(lambda a: (mc.grad(lambda b: (b**3).sum())(a) ** 2).sum()), x),
+        (mc.grad(lambda scale, a: (scale * a).sum()), 2.0, x),
+        (mc.grad(lambda w, a: ((a @ w).sum(), {"mean": a.mean()}), has_aux=True), weights, x),
+    ]:
+        plan = mc.plan(fn, *arguments, mesh=comm.mesh(x=2, y=2), machine=SLOW_CORES)
+        assert_close(plan(*arguments), fn(*arguments))

@@ -3,12 +3,15 @@ import math
 import sys
 
 import numpy as np
+import optree
 import pytest
 from layouts import assert_matches
 from programs import PROGRAMS
 from test_rules import ROUNDED, cases
 
 import mpicoll as mc
+from mpicoll.algorithms.simulation import predict, volume_of
+from mpicoll.algorithms.topology import Topology
 
 STAGES = [tuple(range(1024)), tuple(range(1024, 1050))]
 SHAPE = (2, 4, 8, 16)
@@ -172,3 +175,23 @@ print(mc.plan(mc.grad(lambda w, x: (x @ w).var()), *[mc.Spec((4096, 4096))] * 2,
     finished = command(sys.executable, "-c", script, timeout=60)
     assert finished.returncode == 0, finished.stderr
     assert "matmul" in finished.stdout
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - {"reshard"}))
+def test_every_listed_strategy_has_a_cost_and_numpys_shapes(name):
+    for _, function, arrays, want in valid(name, 8):
+        wanted = [np.shape(result) for result in optree.tree_leaves(want)]
+        for s in mc.strategies(function, arrays, 6, fill=False):
+            assert 0 <= s.cost.time < math.inf
+            results = zip(wanted, s.output_layouts, s.output_slice_shapes, strict=True)
+            assert all(mc.Spec(shape, layout).piece_sizes.max() == math.prod(own) for shape, layout, own in results)
+
+
+@pytest.mark.parametrize("devices", [2, 8, 64, 1024])
+@pytest.mark.parametrize("side", [512, 4096])
+def test_an_allreduce_costs_about_what_the_simulator_says(devices, side):
+    machine, dtype = mc.Machine(), np.dtype("f4")
+    s = mc.Strategy(np.matmul, [(side, 1024), (1024, side)], [(1, devices), (devices, 1)], devices)
+    volume, topology = volume_of("allreduce", 4 * side * side, dtype, devices), Topology.filled(devices, 8)
+    assert 0.6 < s.cost.communication / predict(volume, "auto", topology, machine).seconds < 1.5
