@@ -41,7 +41,7 @@ def search():
             _, pricing = timed(lambda listed=listed: [strategy.cost for strategy in listed[:200]])
             met &= took < 1
             print(
-                f"{fn.__name__:9} {fill=!s:6}{len(listed):5} strategies in {took:.3f} s, {pricing / 0.2:.1f} ms a cost"
+                f"{fn.__name__:9} {fill=!s:6}{len(listed):5} strategies in {took:.3f} s, {pricing / len(listed[:200]) * 1e3:.1f} ms a cost"
             )
     unequal = networks.perceptron(1024, [512 + 64 * (7 * layer % 17) for layer in range(15)])
     attention = mc.value_and_grad(networks.attention_loss)
@@ -59,9 +59,8 @@ def search():
         for _ in range(2):
             plan, took = timed(partial(mc.plan, fn, *examples, mesh=mesh, memory_limit=limit))
             met &= took < 10
-            print(
-                f"{name}, {'no limit' if limit is None else '80% of the memory'}: {took:.1f} s, gap {plan.gap:.2%}, {plan}"
-            )
+            room = "no limit" if limit is None else "80% of the memory"
+            print(f"{name}, {room}: {took:.1f} s, gap {plan.gap:.2%}, {plan}")
             limit = 0.8 * plan.cost.memory
     return met
 

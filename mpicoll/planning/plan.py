@@ -120,7 +120,6 @@ def plan(
         )
         if wishes.layouts or wishes.carried:
             call.about += f", input_layouts={input_layouts}, output_layouts={output_layouts}, carry={carry}"
-        name = call.about
     # One rank solves for all, so neither ties nor the solver's time limit can set them apart.
     with comm.guard() if comm else nullcontext():
         if comm is None or comm.rank == 0:
@@ -135,7 +134,7 @@ def plan(
             f"no plan fits memory_limit: the least memory that would is {peak} bytes a device{doubt}",
             least_memory=peak,
         )
-    return Plan(capture, prices, space.actions(picks, memory), float(gap), name)
+    return Plan(capture, prices, space.actions(picks, memory), float(gap), f"{call.about} {picks}")
 
 
 def _together(mesh: Mesh) -> AbstractContextManager[Any]:

@@ -26,7 +26,9 @@ class Replay:
         self._capture, self._graph, self._mesh, self._comm = capture, capture.graph, mesh, mesh.communicator()
         self._name = hashlib.blake2b(name.encode(), digest_size=4).hexdigest()
         self._arrivals = {action.value: action for action in actions if not action.node and action.made.layout}
-        self._ops = [(action, action.made != action.stored, _takes_numbers(action)) for action in actions if action.node]
+        self._ops = [
+            (action, action.made != action.stored, _takes_numbers(action)) for action in actions if action.node
+        ]
         self._constants = {value: value.constant for value in capture.constants}
         paths = capture.graph.input_tree.paths()
         self._labels = [f"argument {path[0]}" + "".join(f"[{key!r}]" for key in path[1:]) for path in paths]

@@ -25,7 +25,6 @@ _PATIENCE, _PATIENCE_IF_LARGE, _LARGE = 10.0, 2.0, 100
 class Solution(NamedTuple):
     picks: Picks
     gap: float  # the fraction of its time that a better plan might save; if nothing fits, of its memory
-    fits: bool
 
 
 class _Tried(NamedTuple):
@@ -37,7 +36,7 @@ class _Tried(NamedTuple):
 def solve(problem: Problem, limit: float) -> Solution:
     """If nothing fits, the picks with the least memory."""
     if not problem.sizes:
-        return Solution((), 0.0, True)
+        return Solution((), 0.0)
     search = _Search(problem)
     bound = search.relaxed(1, np.zeros(problem.instants), _SWEEPS)
     found = search.fastest(bound, math.inf)
@@ -97,7 +96,7 @@ class _Search:
         program, _ = self._narrowed(bound, best.time, [best], self._patience / 2)
         self._try(program.smallest(_blurred(best.peak), best.time * (1 + _TIE / 2)).picks)
         best = self.best(limit)
-        return Solution(best.picks, _gap(best.time, least), True)
+        return Solution(best.picks, _gap(best.time, least))
 
     def _improve(self, bound: Bound, limit: float) -> float:
         """Looks for a faster plan than the best so far, and returns a bound on the time."""
@@ -168,7 +167,7 @@ class _Search:
         self._try(answer.picks)
         lean = self._leanest()
         least = max(bound.least, min(answer.bound, rest))
-        return None if lean.peak <= limit else Solution(lean.picks, _gap(lean.peak, least + 1), False)
+        return None if lean.peak <= limit else Solution(lean.picks, _gap(lean.peak, least + 1))
 
 
 def _blurred(nbytes: float) -> float:

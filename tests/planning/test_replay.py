@@ -204,7 +204,7 @@ def test_on_the_gpu(comm, cupy):
 @pytest.mark.ranks(3)
 def test_all_ranks_get_the_same_plan_though_their_solvers_would_differ(comm, monkeypatch):
     def odd_solver(problem, limit):
-        return search.Solution(tuple(comm.rank % size for size in problem.sizes), 0.0, True)
+        return search.Solution(tuple(comm.rank % size for size in problem.sizes), 0.0)
 
     if comm.rank:
         monkeypatch.setattr(search, "solve", odd_solver)
