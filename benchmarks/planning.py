@@ -38,11 +38,9 @@ def search():
     for fn, shapes in ((np.negative, [(1024,) * 4]), (np.matmul, [(1024,) * 4] * 2)):
         for fill in (True, False):
             listed, took = timed(partial(mc.strategies, fn, shapes, 1024, fill))
-            _, pricing = timed(lambda listed=listed: [strategy.cost for strategy in listed[:200]])
-            met &= took < 1
-            print(
-                f"{fn.__name__:9} {fill=!s:6}{len(listed):5} strategies in {took:.3f} s, {pricing / len(listed[:200]) * 1e3:.1f} ms a cost"
-            )
+            costs, pricing = timed(lambda listed=listed: [strategy.cost for strategy in listed[:200]])
+            met, each = met and took < 1, pricing / len(costs) * 1e3
+            print(f"{fn.__name__:9} {fill=!s:6}{len(listed):5} strategies in {took:.3f} s, {each:.1f} ms a cost")
     unequal = networks.perceptron(1024, [512 + 64 * (7 * layer % 17) for layer in range(15)])
     attention = mc.value_and_grad(networks.attention_loss)
     for name, fn, examples, mesh in [
