@@ -68,8 +68,16 @@ class _Guard:
             settle(derived)
         self.recovering = True
         tags = {other.context: group.fabric.new_tags() for other in derived}
+        rounds = {other.context: other.finished_rounds for other in derived}
         notice = LeftGuard(
-            group.context, self.id, summary, isinstance(error, RankError), trace, range(self.entered, _tick()), tags
+            group.context,
+            self.id,
+            summary,
+            isinstance(error, RankError),
+            trace,
+            rounds,
+            range(self.entered, _tick()),
+            tags,
         )
         for peer in group.members:
             group.fabric.post(peer, notice)
@@ -95,6 +103,15 @@ def _failed_guard(group: "Group | None") -> tuple[_Guard, RankError] | None:
 def raise_if_guard_failed(group: "Group | None") -> None:
     if _active and (failed := _failed_guard(group)):
         raise failed[1]
+
+
+def leavers_finished(group: "Group") -> bool:
+    """Whether all ranks that have left a failed guard did their part of this group's current call first."""
+    return not any(guard.own_failure for guard in list(_active)) and all(
+        notice.rounds.get(group.context, -1) >= group.rounds
+        for guard in list(_active)
+        for notice in guard.notices().values()
+    )
 
 
 def will_be_reset(group: "Group") -> bool:

@@ -43,6 +43,7 @@ class LeftGuard(NamedTuple):
     summary: str  # of its exception
     secondhand: bool  # whether that only reported a failure elsewhere
     traceback: str
+    rounds: dict[int, int]  # by context: how many agreements it saw through to the end
     lasted: range  # on the sender's clock
     tags: dict[int, int]  # by context: its new tags for the groups to be reset
 

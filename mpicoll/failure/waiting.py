@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from mpicoll.errors import ArgumentValueError, CollectiveTimeout, RankError, name_ranks
 from mpicoll.failure import process
-from mpicoll.failure.guard import raise_if_guard_failed
+from mpicoll.failure.guard import leavers_finished, raise_if_guard_failed
 from mpicoll.failure.location import locate
 from mpicoll.failure.notices import Question
 from mpicoll.transport.fabric import poll_all
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _SECONDS_AWAKE = 0.005
 _LONGEST_SLEEP = 0.002
 _SECONDS_TO_STALL = 0.05
+_SECONDS_TO_FINISH = 1.0
 _SECONDS_TO_ANSWER = 0.4
 _reported: set[str] = set()
 
@@ -40,7 +41,7 @@ class Wait:
     def idle(self) -> None:
         poll_all()
         waited = time.monotonic() - self._started
-        self._look_for_failures(waited > _SECONDS_TO_STALL)
+        self._look_for_failures(waited)
         if waited > _SECONDS_TO_STALL and not self._stalled:
             self._stalled = True
             process.flush_output()
@@ -51,7 +52,7 @@ class Wait:
         else:
             os.sched_yield()
 
-    def _look_for_failures(self, stalled: bool) -> None:
+    def _look_for_failures(self, waited: float) -> None:
         raise_if_guard_failed(None)
 
     def _who_is_late(self, waited: float) -> tuple[str, list[int], bool] | None:
@@ -82,10 +83,13 @@ class GroupWait(Wait):
     def _candidates(self) -> Sequence[int]:
         return self._needs() if self._needs else [rank for rank in range(self._group.size) if rank != self._group.rank]
 
-    def _look_for_failures(self, stalled: bool) -> None:
+    def _look_for_failures(self, waited: float) -> None:
         group = self._group
-        group.check()
-        if stalled:
+        # A call that can still end is given time to, so that an error which all ranks share reaches them all as itself.
+        if self._needs or waited > _SECONDS_TO_FINISH or not leavers_finished(group):
+            raise_if_guard_failed(group)
+        group.check_unbroken()
+        if waited > _SECONDS_TO_STALL:
             # A rank that we need may itself be stuck in a large send to us.
             group.post.accept_early(range(group.size) if self._sending else self._candidates())
         for rank in self._candidates() if group.fabric.exits else ():

@@ -104,6 +104,10 @@ class Group:
         return self._wire_rounds + (self.local.words[ROUNDS] if self.local else 0)
 
     @property
+    def finished_rounds(self) -> int:
+        return self.rounds - self._out_of_step
+
+    @property
     def calls(self) -> int:
         """The number of the user's current call."""
         return self.rounds - self.uncounted_rounds
