@@ -13,6 +13,7 @@ from mpicoll.payloads.arrays import ArraySpec
 from mpicoll.payloads.devices import CPU, GPU, device_of, namespace_for, to_host
 from mpicoll.payloads.filling import copy_into, filler
 from mpicoll.payloads.structured import Structured
+from mpicoll.transport.fabric import Offer
 from mpicoll.transport.group import Group
 from mpicoll.transport.task import as_bytes
 
@@ -26,16 +27,16 @@ def send_and_receive(group: Group, x: Any, dest: Any, source: Any, tag: Any, out
     group.meter.collective = "recv" if dest is None else "send" if source is None else "sendrecv"
     group.fabric.poll()
     group.check_in_step()
-    requests = [] if dest is None or already_sent else group.post.start_send(dest, tag, *_wrap(x, output))
+    sending = Offer() if dest is None or already_sent else group.post.start_send(dest, tag, *_wrap(x, output))
     value = letter = None
     try:
         if source is not None:
             letter = group.post.next_letter(source, tag)
             value = _receive(group, source, letter, output, out)
     except (ValueError, TypeError):
-        group.post.finish_send(dest, requests)  # so that the caller may change `x` again
+        group.post.finish_send(dest, sending)  # so that the caller may change `x` again
         raise
-    group.post.finish_send(dest, requests)
+    group.post.finish_send(dest, sending)
     if _may_replay(group, arguments, value, letter):
         sent = None if dest is None else _description(x, False, CPU, None)
         group.post.express.remember(arguments, sent, letter and letter.description)  # type: ignore[union-attr]

@@ -28,6 +28,12 @@ class Answer(NamedTuple):
     location: str
 
 
+class Ready(NamedTuple):
+    """Send that payload now. An MPI may copy aside a message that comes before its receive, which is far slower."""
+
+    payload_tag: int
+
+
 class Broken(NamedTuple):
     """The sender can no longer keep in step with this group."""
 

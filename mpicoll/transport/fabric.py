@@ -13,6 +13,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,7 @@ import numpy as np
 
 from mpicoll.failure import process
 from mpicoll.failure.location import locate
-from mpicoll.failure.notices import Answer, Exit, Mailbox, Question
+from mpicoll.failure.notices import Answer, Exit, Mailbox, Question, Ready
 from mpicoll.transport.mpi import MPI
 
 if TYPE_CHECKING:
@@ -48,6 +49,14 @@ def _kernel() -> int:
     return UUID(boot.read_text().strip()).int >> 65 if os.access(boot, os.R_OK) else secrets.randbits(62)
 
 
+@dataclass
+class Offer:
+    """A message on its way out. The parts of a large payload wait here until the receiver is ready."""
+
+    parts: list[np.ndarray] = field(default_factory=list)
+    requests: list[MPI.Request] = field(default_factory=list)
+
+
 class Fabric:
     def __init__(self, parent: MPI.Intracomm, wait: Callable[[list[MPI.Request]], None]) -> None:
         _hook_into_process()
@@ -61,6 +70,7 @@ class Fabric:
         self.mailboxes: dict[int, Mailbox] = defaultdict(Mailbox)
         self.exits: dict[int, Exit] = {}
         self.traces: list[Trace] = []
+        self.offers: dict[tuple[int, int], Offer] = {}  # by receiver and payload tag
         self.unfinished: list[MPI.Request] = []  # each keeps its buffer alive
         self._departed: deque[tuple[int, int]] = deque(maxlen=1024)  # rounds of the latest groups to be dropped
         self._retirement: Iterator[None] | None = None
@@ -133,6 +143,8 @@ class Fabric:
     def push(self, requests: list[MPI.Request]) -> bool:
         """Work on a large transfer, of which an MPI may copy only a few KiB in each call. True if a request ended."""
         with self._lock:
+            if self.offers:
+                self.poll()
             return any(MPI.Request.Testany(requests)[1] for _ in range(_TESTS_IN_A_PUSH))
 
     def flush(self, seconds: float = 0.5) -> None:
@@ -145,6 +157,11 @@ class Fabric:
     def _deliver(self, sender: int, notice: Any) -> None:
         if isinstance(notice, Exit):
             self.exits[sender] = notice
+        elif isinstance(notice, Ready):
+            offer = self.offers.pop((sender, notice.payload_tag))
+            offer.requests += [self.comm.Isend(part, sender, notice.payload_tag) for part in offer.parts]
+            offer.parts = []
+            self.abandon(*offer.requests)
         elif isinstance(notice, Question):
             self.post(sender, Answer(notice.context, self._rounds().get(notice.context, 0), str(locate())))
         else:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mpicoll.failure.guard import clock
-from mpicoll.failure.notices import Letter
+from mpicoll.failure.notices import Letter, Ready
 from mpicoll.native.layout import CHANNEL
 from mpicoll.transport.express import Express
-from mpicoll.transport.fabric import PAYLOAD_TAGS
+from mpicoll.transport.fabric import PAYLOAD_TAGS, Offer
 from mpicoll.transport.mpi import MPI
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Post:
 
     def start_send(
         self, dest: int, tag: int, description: Any, payload: np.ndarray, more: Sequence[tuple[int, np.ndarray]] = ()
-    ) -> list[MPI.Request]:
+    ) -> Offer:
         """`more` are further segments of the payload, each with its place in the receiver's buffer."""
         group, peer = self._group, self._group.members[dest]
         letter = Letter(group.context, tag, self._sent[dest], int(clock), description, len(payload))
@@ -56,18 +56,18 @@ class Post:
             letter.payload_tag = next(_payload_tags)
         else:
             letter.enclosed = payload.tobytes()
-        announcement = self._fabric.post(peer, letter)
+        sending = Offer()
+        if letter.payload_tag is not None:
+            sending.parts = _parts(payload, *(segment for _, segment in more))
+            self._fabric.offers[peer, letter.payload_tag] = sending
+        sending.requests.append(self._fabric.post(peer, letter))
         self._sent[dest] += 1
-        if letter.payload_tag is None:
-            return [announcement]
-        # A synchronous send ends only once it is matched, so its tag is then free to be used again.
-        parts = _parts(payload, *(segment for _, segment in more))
-        requests = [self._fabric.comm.Issend(part, peer, letter.payload_tag) for part in parts]
-        self._fabric.abandon(*requests)
-        return [announcement, *requests]
+        return sending
 
-    def finish_send(self, dest: int, requests: list[MPI.Request]) -> None:
-        self._complete(dest, requests, sending=True)
+    def finish_send(self, dest: int, sending: Offer) -> None:
+        if sending.parts:
+            self._group.wait_for(lambda: [dest] if sending.parts else [], sending=True)
+        self._complete(dest, sending.requests, sending=True)
 
     def _complete(self, rank: int, requests: list[MPI.Request], sending: bool = False) -> None:
         def needs() -> list[int]:
@@ -121,6 +121,7 @@ class Post:
         peer = self._group.members[source]
         requests = [self._fabric.comm.Irecv(part, peer, letter.payload_tag or 0) for part in parts]
         self._fabric.abandon(*requests)
+        self._fabric.post(peer, Ready(letter.payload_tag or 0))
         letter.arrival = landing, requests
         return letter.arrival
 
