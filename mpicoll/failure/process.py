@@ -137,9 +137,11 @@ def watch_hard_exits() -> None:
     hard_exit = os._exit
 
     def exit_in_order(status: int) -> NoReturn:
+        os._exit = hard_exit
         try:
             if _job() and status:
                 say(f"rank {_job().rank} exited with status {status}")
+                _end_job(RankError("", _job().rank, status))  # alone on its host, it would leave the others waiting
             elif _job():
                 note_exit_status(status)
                 _before_exit()

@@ -42,3 +42,9 @@ def test_all_ranks_measure_the_same_model(comm):
     assert (machine.node != default.node) == (machine.ranks_per_node > 1)
     assert (machine.network != default.network) == (comm.local_size < comm.size)
     assert machine.flops != default.flops
+
+
+@pytest.mark.ranks(3)
+def test_a_job_on_two_nodes_measures_both_links(on_nodes):
+    machine, default = mc.Machine.measure(on_nodes("abb")), mc.Machine()
+    assert machine.ranks_per_node == 2 and machine.node != default.node and machine.network != default.network
