@@ -4,6 +4,7 @@ Control flow is written for Numba, and cached on disk as object code, so a warm 
 is emitted as explicit vectors, which takes milliseconds for each op and dtype and needs no cache.
 """
 
+import os
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -17,10 +18,14 @@ def why_unavailable() -> str | None:
     """Why this process cannot run compiled kernels, or None if it can."""
     if sys.platform != "linux":
         return "compiled kernels need Linux"
+    if os.environ.get("NUMBA_DISABLE_JIT", "") not in ("", "0"):
+        return "NUMBA_DISABLE_JIT is set"
     try:
         builtin("address")
     except ImportError as error:
         return f"Numba cannot be imported ({error})"
+    except Exception as error:  # a build for another NumPy raises SystemError, and one without its LLVM, OSError
+        return f"Numba does not work ({type(error).__name__}: {str(error).strip().partition(os.linesep)[0]})"
     return None
 
 
