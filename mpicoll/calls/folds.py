@@ -1,8 +1,10 @@
 """Reductions by the user's own function, which gets whole arrays, in rank order."""
 
+import zlib
 from collections.abc import Sequence
 from functools import partial, reduce
 from math import prod
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from mpicoll.calls.description import Call
 from mpicoll.calls.refusal import failing_together
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
 from mpicoll.payloads.devices import namespace
+from mpicoll.payloads.filling import copy_into
 from mpicoll.payloads.foreign import OnOwnArrays
 from mpicoll.reduction.kernels import Kernel
 from mpicoll.reduction.ops import Fold
@@ -20,11 +23,22 @@ from mpicoll.transport.task import Task
 
 
 def name_function(function: Fold) -> str:
-    """What ranks compare, since a function cannot be sent. Lambdas all have one name, so theirs includes the line."""
-    function = function.function if isinstance(function, OnOwnArrays) else function
-    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
+    """What ranks compare, since a function cannot be sent."""
+    if isinstance(function, OnOwnArrays | partial):
+        return name_function(function.function if isinstance(function, OnOwnArrays) else function.func)
+    name = getattr(function, "__name__", type(function).__name__)
     code = getattr(function, "__code__", None)
-    return f"function {name}" + (f" of line {code.co_firstlineno}" if code and name.endswith("<lambda>") else "")
+    return f"function {name}" + (f" with checksum {_checksum(code):08x}" if code else "")
+
+
+def _checksum(code: CodeType) -> int:
+    """Of what the code does, wherever it was written. A set is left out, since its order differs between processes."""
+    constants = [
+        _checksum(each) if isinstance(each, CodeType) else each
+        for each in code.co_consts
+        if not isinstance(each, frozenset)
+    ]
+    return zlib.crc32(code.co_code + repr((code.co_names, constants)).encode())
 
 
 class FoldPlan:
@@ -91,5 +105,5 @@ class FoldPlan:
             result = np.array_split(result, self._group.size, self._call.option("axis"))[self._group.rank].copy()
         if result is None or out is None:
             return result[()] if result is not None and self._call.x.scalar else result
-        out[...] = result
+        copy_into(out, result)
         return out

@@ -42,6 +42,8 @@ def call(
         if result is not NotImplemented:
             return result if result is None or result.ndim else result[()]
         result, plan = session.perform(_describe, x, None, describe, options, None)
+        if isinstance(result, np.ndarray) and result.ndim == 0:  # root's, which a replay would turn into a scalar
+            return result
         if direct:
             _remember(session, plan, x, None, *options)
         else:
@@ -57,7 +59,7 @@ def call(
         result, plan = session.perform(_describe, x, out, describe, options, None)
         if not getattr(plan, "scalar", False):
             _remember(session, plan, x, out, *options)
-        return result
+        return out if isinstance(out, np.ndarray) and result is not None else result  # a subclass was seen as plain
     result = replay(view, target, library, *options)
     if result is NotImplemented:
         result, plan = session.perform(_describe, view, target, describe, options, library)

@@ -47,7 +47,8 @@ def copy_into(target: Any, source: Any) -> None:
     if on_gpu(target) and not on_gpu(source) and target.flags.c_contiguous and target.dtype == source.dtype:
         target.set(source)  # which needs no more GPU memory
     else:
-        target[...] = namespace(target).asarray(source) if on_gpu(target) else source
+        with np.errstate(all="ignore"):  # the call is over, so no other rank could be told
+            target[...] = namespace(target).asarray(source) if on_gpu(target) else source
 
 
 def _then(action: Callable[[], Any], result: Any) -> Any:
