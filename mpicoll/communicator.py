@@ -28,7 +28,7 @@ from mpicoll.calls.point_to_point import send_and_receive
 from mpicoll.calls.reductions import describe_reduction
 from mpicoll.calls.session import Session
 from mpicoll.calls.structure import describe_barrier, describe_empty, describe_split, describe_tuned
-from mpicoll.errors import ArgumentTypeError, ArgumentValueError, RankError
+from mpicoll.errors import ArgumentTypeError, ArgumentValueError, Error, RankError
 from mpicoll.failure import process
 from mpicoll.failure.guard import guarded
 from mpicoll.launching.startup import start_mpi
@@ -284,11 +284,15 @@ class Communicator:
             self._call(describe_barrier, None, None, name)
 
     def close(self) -> None:
-        """Collective. Communicators split from this one stay open."""
+        """Collective, unless the communicator is unusable. Communicators split from this one stay open."""
         self._session.background.wait()
         if self._group.is_usable():
-            self._meet("close")
-            self._group.close_gpu()
+            try:
+                self._meet("close")
+                self._group.close_gpu()
+            except Error as error:
+                if not self._group.was_broken_elsewhere(error):  # a rank that had heard sooner would just close too
+                    raise
         self._release()
         if unread := self._session.background.take_unread():
             raise unread
@@ -307,6 +311,9 @@ class Communicator:
     ) -> None:
         if error is None:
             return self.close()
+        if isinstance(error, SystemExit) and not error.code:  # the exit will fail the waits that need this rank
+            self._session.background.wait()
+            return self._release()
         # The others may be anywhere, so tell them instead of waiting for them.
         cause = "".join(traceback.format_exception_only(error)).strip()
         self._group.break_off(RankError(f"rank {self.rank} closed the communicator after {cause}", self.rank))

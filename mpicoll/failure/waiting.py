@@ -2,6 +2,7 @@
 
 import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
@@ -9,11 +10,12 @@ from mpicoll.errors import ArgumentValueError, CollectiveTimeout, RankError, nam
 from mpicoll.failure import process
 from mpicoll.failure.guard import leavers_finished, raise_if_guard_failed
 from mpicoll.failure.location import locate
-from mpicoll.failure.notices import Question
-from mpicoll.transport.fabric import poll_all
+from mpicoll.failure.notices import Exit, Question
+from mpicoll.transport.fabric import exits_from, poll_all
 
 if TYPE_CHECKING:
     from mpicoll.transport.group import Group
+    from mpicoll.transport.mpi import MPI
 
 _SECONDS_AWAKE = 0.005
 _LONGEST_SLEEP = 0.002
@@ -31,8 +33,14 @@ def seconds_to_report() -> float:
         raise ArgumentValueError(f"MPICOLL_REPORT_AFTER must be a number of seconds, not {text!r}") from None
 
 
-class Wait:
-    """Call `idle` until the awaited thing happens. On its own, this is the wait for a new communicator."""
+def _exited(rank: int, left: Exit, waiter: int, more: str = "") -> RankError:
+    status = "" if left.status is None else f" with status {left.status}"
+    message = f"rank {rank} exited{status} while rank {waiter} was waiting for it in {locate()}{more}"
+    return RankError(message, rank, left.status)
+
+
+class Wait(ABC):
+    """Call `idle` until the awaited thing happens."""
 
     def __init__(self, timeout: float | None, report_after: float) -> None:
         self._timeout, self._started, self._stalled = timeout, time.monotonic(), False
@@ -52,12 +60,13 @@ class Wait:
         else:
             os.sched_yield()
 
+    @abstractmethod
     def _look_for_failures(self, waited: float) -> None:
-        raise_if_guard_failed(None)
+        """Raise if there is no use in waiting."""
 
+    @abstractmethod
     def _who_is_late(self, waited: float) -> tuple[str, list[int], bool] | None:
         """What to say, the missing ranks, and whether this rank is the one to say it. None if not known yet."""
-        return "some rank has not made the same call, which every rank of the MPI communicator must", [], True
 
     def _complain(self, finding: str, missing: list[int], speaks: bool) -> None:
         location = locate()
@@ -70,6 +79,22 @@ class Wait:
 
     def _time_out(self, error: CollectiveTimeout) -> NoReturn:
         raise error
+
+
+class FirstWait(Wait):
+    """The wait for a new communicator, whose ranks have no way yet to ask each other anything."""
+
+    def __init__(self, mpi_comm: "MPI.Intracomm", timeout: float | None) -> None:
+        super().__init__(timeout, seconds_to_report())
+        self._mpi_comm = mpi_comm
+
+    def _look_for_failures(self, waited: float) -> None:
+        raise_if_guard_failed(None)
+        for rank, left in exits_from(self._mpi_comm):
+            raise _exited(rank, left, self._mpi_comm.rank)
+
+    def _who_is_late(self, waited: float) -> tuple[str, list[int], bool]:
+        return "some rank has not made the same call, which every rank of the MPI communicator must", [], True
 
 
 class GroupWait(Wait):
@@ -95,10 +120,8 @@ class GroupWait(Wait):
         for rank in self._candidates() if group.fabric.exits else ():
             left = group.fabric.exits.get(group.members[rank])
             if left and (self._needs or left.rounds.get(group.context, 0) < group.rounds):
-                status = "" if left.status is None else f" with status {left.status}"
                 count = "" if self._needs else f", collective call {group.calls} on this communicator"
-                message = f"rank {rank} exited{status} while rank {group.rank} was waiting for it in {locate()}{count}"
-                raise RankError(message, rank, left.status)
+                raise _exited(rank, left, group.rank, count)
 
     def _who_is_late(self, waited: float) -> tuple[str, list[int], bool] | None:
         """Asks every rank, since the one waited on may only be waiting too. A rank that is not in a wait is silent."""

@@ -66,6 +66,7 @@ class Fabric:
         # All ranks have now arrived, so blocking calls are safe.
         self.comm.Set_errhandler(MPI.ERRORS_RETURN)
         self.rank, self.size = self.comm.rank, self.comm.size
+        self.spans_job = self.size == MPI.COMM_WORLD.size
         self.groups: dict[int, Group] = {}
         self.mailboxes: dict[int, Mailbox] = defaultdict(Mailbox)
         self.exits: dict[int, Exit] = {}
@@ -203,14 +204,26 @@ def poll_all() -> None:
         fabric.poll()
 
 
+def exits_from(mpi_comm: MPI.Intracomm) -> Iterator[tuple[int, Exit]]:
+    """The ranks of an MPI communicator that any fabric has heard to be exiting."""
+    for fabric in list(_fabrics):
+        if exits := dict(fabric.exits):
+            ours, theirs = fabric.comm.group, mpi_comm.group
+            ranks = ours.Translate_ranks(list(exits), theirs)
+            ours.Free()
+            theirs.Free()
+            yield from ((rank, left) for rank, left in zip(ranks, exits.values(), strict=True) if rank != MPI.UNDEFINED)
+
+
 def all_groups() -> list[Group]:
     return [group for fabric in list(_fabrics) for group in list(fabric.groups.values())]
 
 
 def retire_unused() -> None:
     """Begin to free the communicators that no group uses. Nothing here waits for another rank."""
+    kept = next((fabric for fabric in _fabrics if fabric.spans_job), None)  # to carry the news of an exit
     for fabric in list(_fabrics):
-        if not fabric.groups:
+        if not fabric.groups and fabric is not kept:
             fabric.retire()
             fabric.poll()
 

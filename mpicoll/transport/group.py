@@ -18,7 +18,7 @@ from mpicoll.errors import ArgumentValueError, Error, RankError
 from mpicoll.failure import guard, process
 from mpicoll.failure.location import locate
 from mpicoll.failure.notices import Broken, LeftGuard
-from mpicoll.failure.waiting import GroupWait, Wait, seconds_to_report
+from mpicoll.failure.waiting import FirstWait, GroupWait, seconds_to_report
 from mpicoll.launching.segments import unlink_mpich_segments
 from mpicoll.native.layout import AGREED, DISAGREED, FAILED
 from mpicoll.payloads.devices import GPU
@@ -208,6 +208,11 @@ class Group:
         if self.mailbox.broken:
             raise copy.copy(self.mailbox.broken)
 
+    def was_broken_elsewhere(self, error: Error) -> bool:
+        """Whether this error only tells of another rank's failure or exit, which has left the group unusable."""
+        broken = self.mailbox.broken
+        return broken is not None and (isinstance(error, RankError) or error.args == broken.args)
+
     def verify(self) -> None:
         """A rank that has timed out has left its messages behind, and they must not pass for agreement."""
         self.fabric.poll()
@@ -291,11 +296,11 @@ def first_group(mpi_comm: "MPI.Intracomm", timeout: float | None) -> Group:
     """Collective: all ranks of an MPI communicator, on a fabric of their own."""
 
     def wait(requests: list[MPI.Request]) -> None:
-        wait_until(lambda: MPI.Request.Testall(requests), lambda: Wait(timeout, seconds_to_report()), crowded=True)
+        wait_until(lambda: MPI.Request.Testall(requests), lambda: FirstWait(mpi_comm, timeout), crowded=True)
 
     if process.forked:
         raise Error("this process was forked from a rank, and only the rank itself can communicate")
     fabric = Fabric(mpi_comm, wait)
-    if fabric.size == MPI.COMM_WORLD.size:
+    if fabric.spans_job:
         unlink_mpich_segments()
     return Group(fabric, (fabric.first_context,), list(range(fabric.size)), fabric.first_tags)
