@@ -93,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
     if max(args.sizes) > _MOST_BYTES:
         raise ArgumentValueError(f"sizes of at most {_MOST_BYTES} bytes can be simulated, not {max(args.sizes)}")
     if args.plot and not find_spec("matplotlib"):
-        raise Error("--plot needs matplotlib: pip install 'mpicoll[plot]'")
+        raise Error("--plot needs matplotlib: pip install matplotlib")
     sweeps = [_sweep(args, machine, collective, ranks) for collective in args.collectives for ranks in args.ranks]
     for sweep in sweeps:
         _print_json(sweep, machine) if args.json else _print_table(sweep, machine)
