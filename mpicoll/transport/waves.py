@@ -12,7 +12,6 @@ from mpicoll.transport.task import Task
 
 _LONGEST_MESSAGE = 1 << 30  # MPI's counts may be 32-bit
 _SMALL_PIECE = 8 << 10  # copying less than this is quicker than sending it alone
-_LONGEST_BUNDLE = 256 << 10
 
 SOURCE, OUTPUT, SCRATCH, INBOX = range(4)
 
@@ -136,7 +135,7 @@ class Wave:
                     lengths[-1] += length
                 else:
                     lengths += [min(_LONGEST_MESSAGE, length - done) for done in range(0, length, _LONGEST_MESSAGE)]
-                    room = _LONGEST_BUNDLE if length <= _SMALL_PIECE else 0
+                    room = _LONGEST_MESSAGE if length <= _SMALL_PIECE else 0
                 room -= length
             self._lengths[blocks, form] = lengths
         return self._lengths[blocks, form]

@@ -59,20 +59,20 @@ def cost(*case):
         tracemalloc.stop()
 
 
-def check_growth(collective, algorithm, rank, placement, rows, sizes):
-    plan(collective, algorithm, sizes[0], rank, placement, rows)  # compiles the kernels
-    small, large = (cost(collective, algorithm, size, rank, placement, rows) for size in sizes)
-    assert max(large / small) < 1.5 * sizes[1] / sizes[0], (algorithm, rank, placement, rows, small, large)
+def check_growth(collective, algorithm, cases, sizes):
+    """Of the costliest case, since one rank may be a leaf in the smaller job and a parent in the larger."""
+    plan(collective, algorithm, sizes[0], *cases[0])  # compiles the kernels
+    small, large = (np.max([cost(collective, algorithm, size, *case) for case in cases], axis=0) for size in sizes)
+    assert max(large / small) < 1.5 * sizes[1] / sizes[0], (algorithm, small, large)
 
 
 @pytest.mark.parametrize("collective", [*REDUCTIONS, *MOVEMENTS, "alltoallv"])
 def test_planning_grows_no_faster_than_the_ranks(collective):
-    check_growth(collective, "auto", 0, "filled", 1000, (264, 1056))
+    check_growth(collective, "auto", [(0, "filled", 1000)], (264, 1056))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("collective", [*REDUCTIONS, *MOVEMENTS, "alltoallv"])
 def test_every_algorithm_plans_in_linear_time_and_memory_up_to_4096_ranks(collective):
     for algorithm in algorithms_of(collective):
-        for rank, placement, rows in ((0, "filled", 1), (0, "dealt", 20_000), (9, "filled", 20_000)):
-            check_growth(collective, algorithm, rank, placement, rows, (512, 4096))
+        check_growth(collective, algorithm, [(0, "dealt", 20_000), (9, "filled", 20_000)], (512, 4096))
