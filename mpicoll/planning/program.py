@@ -10,6 +10,7 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import coo_array
 
 from mpicoll.planning.problem import Picks, Problem, Tables
+from mpicoll.planning.quiet import without_solver_lines
 
 # The solver's tolerances are absolute, and near 1e-6. A plan's time and memory are scaled to these, at which the
 # tolerances matter little and rounding stays inside them.
@@ -125,13 +126,14 @@ class Program:
         rows, places, values = map(np.concatenate, zip(*self._entries, strict=True))
         matrix = coo_array((values, (rows.astype(np.int32), places.astype(np.int32))), (self._height, self._width))
         matrix.eliminate_zeros()
-        found = milp(
-            objective,
-            integrality=whole,
-            bounds=Bounds(0, np.where(whole, 1, np.inf)),
-            constraints=LinearConstraint(matrix, *map(np.concatenate, zip(*self._limits, strict=True))),
-            options={"mip_rel_gap": 0, "time_limit": max(self._deadline - time.monotonic(), 0.1)},
-        )
+        with without_solver_lines():
+            found = milp(
+                objective,
+                integrality=whole,
+                bounds=Bounds(0, np.where(whole, 1, np.inf)),
+                constraints=LinearConstraint(matrix, *map(np.concatenate, zip(*self._limits, strict=True))),
+                options={"mip_rel_gap": 0, "time_limit": max(self._deadline - time.monotonic(), 0.1)},
+            )
         if found.x is None:
             return Answer(None, -math.inf)
         picks = tuple(int(self._places[key][0][found.x[self._columns[key]].argmax()]) for key in choices)

@@ -1,7 +1,9 @@
 """The plan is the best one. Nothing here needs MPI."""
 
+import ctypes
 import itertools
 import math
+import os
 import re
 
 import numpy as np
@@ -13,6 +15,7 @@ from mpicoll.planning import search
 from mpicoll.planning.capture import Capture
 from mpicoll.planning.costs import Prices
 from mpicoll.planning.problem import Problem
+from mpicoll.planning.quiet import without_solver_lines
 from mpicoll.planning.space import Space, Wishes
 
 
@@ -205,3 +208,11 @@ def test_bad_options_are_refused(options, kind, message):
     with pytest.raises(kind, match=message) as refusal:
         mc.plan(lambda x: x.sum(0), mc.Spec((8, 8)), **{"mesh": mc.Mesh(x=2)} | options)
     assert isinstance(refusal.value, mc.Error)
+
+
+def test_the_solvers_own_lines_stay_out_of_the_output(capfd):
+    with without_solver_lines():
+        ctypes.CDLL(None).puts(b"HighsMipSolverData::transformNewIntegerFeasibleSolution tmpSolver.run();")
+        os.write(1, b"from another thread\n")
+    os.write(1, b"later\n")
+    assert capfd.readouterr().out == "from another thread\nlater\n"
