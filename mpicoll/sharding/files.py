@@ -1,10 +1,12 @@
 """Plain .npy files, of which each rank writes and reads only its part."""
 
 import contextlib
+import fcntl
 import math
 import os
 import secrets
 import shutil
+import time
 import tokenize
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,6 +24,8 @@ from mpicoll.sharding.mesh import Mesh
 _SHORT_RUN = 4096  # bytes; file systems write less than this slowly, by reading the block around it
 _MANY_RUNS = 1024
 _BLOCK_BYTES = 1 << 20
+_DRAFT_SUFFIX = ".mpicoll-part"
+_QUIET_SECONDS = 3600  # for which nobody has written to an abandoned draft of another file
 
 
 def save(path: str | os.PathLike[str], array: ShardedArray) -> None:
@@ -34,11 +38,12 @@ def save(path: str | os.PathLike[str], array: ShardedArray) -> None:
         if array.dtype.type.__module__ == "ml_dtypes":
             raise ArgumentTypeError(f"a .npy file cannot record dtype {array.dtype}: convert it with astype first")
     comm, array = call.comm, moved(array, _in_long_runs(array.spec))
-    draft = final.with_name(f".{final.name[:100]}.{comm.broadcast(secrets.randbits(48)):012x}.part")
-    try:
+    draft = final.with_name(f".{final.name[:50]}.{comm.broadcast(secrets.randbits(48)):012x}{_DRAFT_SUFFIX}")
+    with contextlib.ExitStack() as ending:
+        ending.callback(_remove, draft)
         with call:
             if comm.rank == 0:
-                _begin(draft, final, array.spec)
+                _begin(draft, final, array.spec, ending)
         with call:
             copies = [axis for axis in array.mesh.names if axis not in array.layout.cutting]
             if not array.mesh.index(copies)[comm.rank] and array.local.size:
@@ -46,10 +51,29 @@ def save(path: str | os.PathLike[str], array: ShardedArray) -> None:
         with call:
             if comm.rank == 0:
                 draft.replace(final)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise
+
+
+def _remove(draft: Path) -> None:
+    with contextlib.suppress(OSError):
+        draft.unlink()
+
+
+def _lock(file: BinaryIO) -> bool:
+    """False if a running save has this draft. A lock ends with its process, however that ends."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)  # anything else is a file system without locks
+    return True
+
+
+def _remove_abandoned(draft: Path) -> None:
+    """What killed saves have left. Some file systems show a lock only to its own host, so other files' drafts wait."""
+    for other in draft.parent.glob(f".*{_DRAFT_SUFFIX}"):
+        with contextlib.suppress(OSError), other.open("rb+") as file:
+            is_replaced = other.name.rsplit(".", 2)[0] == draft.name.rsplit(".", 2)[0]
+            if (is_replaced or time.time() - other.stat().st_mtime > _QUIET_SECONDS) and _lock(file):
+                other.unlink()
 
 
 def _in_long_runs(spec: Spec) -> Spec:
@@ -66,18 +90,20 @@ def _in_long_runs(spec: Spec) -> Spec:
     return spec
 
 
-def _begin(draft: Path, final: Path, spec: Spec) -> None:
+def _begin(draft: Path, final: Path, spec: Spec, ending: contextlib.ExitStack) -> None:
     if final.exists() and not final.is_file():
         raise ArgumentValueError(f"{final} is not a regular file")
     if final.exists() and not os.access(final, os.W_OK):
         raise PermissionError(f"{final} is read-only")
     if not final.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {final.parent} for {final.name}")
+    _remove_abandoned(draft)
+    file = ending.enter_context(draft.open("xb+"))
+    _lock(file)
     npy.open_memmap(draft, "w+", spec.dtype, spec.shape)  # writes the header and sets the length
     if final.exists():
         shutil.copymode(final, draft)
-    with draft.open("rb+") as file:
-        os.fsync(file.fileno())
+    os.fsync(file.fileno())
 
 
 def _write_piece(draft: Path, piece: np.ndarray, box: Box, shape: Shape) -> None:

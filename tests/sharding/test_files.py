@@ -80,6 +80,27 @@ def test_a_killed_save_leaves_the_old_file(job, tmp_path):
         mc.save("a.npy", mc.ones(9, mc.world().mesh(x=2), ("x",)))
     """)
     assert done.returncode and np.load(tmp_path / "a.npy").tolist() == list(range(9))
+    assert len(list(tmp_path.glob(".a.npy.*.mpicoll-part"))) == 1
+
+
+@pytest.mark.ranks(1)
+def test_a_save_removes_what_killed_saves_left_and_nothing_else(comm, tmp_path, monkeypatch):
+    a, write = mc.arange(9, comm.mesh(x=1), ("x",)), files._write_piece
+    gone = [".a.npy.00.mpicoll-part", ".old.npy.00.mpicoll-part"]
+    kept = [".recent.npy.00.mpicoll-part", ".a.npy.00.part"]
+    for name in gone + kept:
+        (tmp_path / name).touch()
+    os.utime(tmp_path / gone[1], (0, 0))
+
+    def save_meanwhile(*arguments):
+        monkeypatch.setattr(files, "_write_piece", write)
+        mc.save(tmp_path / "a.npy", -a)
+        write(*arguments)
+
+    monkeypatch.setattr(files, "_write_piece", save_meanwhile)
+    mc.save(tmp_path / "a.npy", a)
+    assert np.load(tmp_path / "a.npy").tolist() == list(range(9))
+    assert sorted(os.listdir(tmp_path)) == sorted(["a.npy", *kept])
 
 
 @pytest.mark.ranks(3)
