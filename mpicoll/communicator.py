@@ -279,9 +279,9 @@ class Communicator:
         self._session.background.wait()
         return guarded(self._group, lambda: self._meet("the end of guard"))
 
-    def _meet(self, name: str) -> None:
-        if self._replay(None, None, name) is NotImplemented:
-            self._call(describe_barrier, None, None, name)
+    def _meet(self, name: Any, describe: Callable[..., Request] = describe_barrier) -> Any:
+        result = self._replay(None, None, name)
+        return self._call(describe, None, None, name) if result is NotImplemented else result
 
     def close(self) -> None:
         """Collective, unless the communicator is unusable. Communicators split from this one stay open."""

@@ -23,10 +23,10 @@ _BYTE = np.dtype(np.uint8)
 
 
 def describe_barrier(group: Group, x: None, out: None, name: str, algorithm: Any = None) -> Request:
-    return Request(Call(name, () if algorithm is None else (("algorithm", normalize(algorithm)),)), _plan_barrier)
+    return Request(Call(name, () if algorithm is None else (("algorithm", normalize(algorithm)),)), plan_barrier)
 
 
-def _plan_barrier(group: Group, calls: list[Call], digest: int) -> Plan:
+def plan_barrier(group: Group, calls: list[Call], digest: int) -> Plan:
     algorithm = dict(calls[0].options).get("algorithm", "auto")
     if algorithm == "auto":  # agreeing is a barrier already
         return ArrayPlan(group.job(Task.of("broadcast", [0]), digest), _BYTE, None, _BYTE)

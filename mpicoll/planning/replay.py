@@ -46,7 +46,7 @@ class Replay:
         return self._graph.input_tree.unflatten(laid)
 
     def run(self, arguments: tuple[Any, ...]) -> Any:
-        graph, given = self._graph, self._agreed(arguments, "a call")
+        graph, given = self._graph, self._agreed(arguments, "a plan's call")
         # An op can fail on one rank's piece alone, as an index out of range does.
         with self._comm.guard():
             held = self._capture.numbers(given | self._constants)

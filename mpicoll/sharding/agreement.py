@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
-import json
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache, partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from mpicoll import errors
+from mpicoll.calls.description import Call, Plan, Request, require_equal
 from mpicoll.payloads.devices import to_host
 from mpicoll.sharding.mesh import Mesh, forget, remembered
 from mpicoll.sharding.routes import Leg
 
 if TYPE_CHECKING:
     from mpicoll.communicator import Communicator
+    from mpicoll.transport.group import Group
 
 # The error for a kind of problem when all ranks have it, and when only some do.
 _KINDS: list[tuple[type[Exception], type[errors.Error], type[errors.Error]]] = [
@@ -38,13 +38,36 @@ _MESHES_REMEMBERED = 16
 _new_meshes = itertools.count(1)
 
 
-@lru_cache(maxsize=1024)
-def _token(text: str) -> np.ndarray:
-    """An empty array whose length is a fingerprint, so that comparing fingerprints sends no data."""
-    return np.empty((int.from_bytes(hashlib.blake2b(text.encode(), digest_size=5).digest()) + 1, 0), np.uint8)
+class _Story(NamedTuple):
+    """What one rank brings to a meeting."""
+
+    call: str
+    about: str
+    kind: int | None = None  # of its problem, as a row of `_KINDS`
+    problem: str = ""
 
 
-_FAILED = np.empty((0, 0), np.uint8)
+_all_well = lru_cache(maxsize=1024)(_Story)  # the communicator replays a meeting whose name is the same object
+
+
+def _describe(group: Group, x: None, out: None, story: _Story) -> Request:
+    return Request(Call(f"the start of {story.call}", x=story.about.strip(), detail=story), _plan)
+
+
+def _plan(group: Group, calls: list[Call], digest: int) -> Plan:
+    """A barrier, or where some rank has a problem, a plan that returns every rank's story."""
+    from mpicoll.calls.structure import plan_barrier  # here, since the rest of sharding loads without MPI
+
+    stories: list[Any] = [call.detail for call in calls]
+    if all(story.kind is None for story in stories):
+        require_equal("their arguments", stories)
+        return plan_barrier(group, calls, digest)
+
+    def tell(x: None, out: None) -> list[_Story]:
+        group.agree(digest)
+        return stories
+
+    return tell
 
 
 class Agreement:
@@ -57,26 +80,26 @@ class Agreement:
         return self
 
     def __exit__(self, kind: Any, problem: BaseException | None, trace: TracebackType | None) -> None:
-        if problem is not None and not isinstance(problem, Exception):
+        if problem is None:
+            story = _all_well(self.call, self.about)
+        elif isinstance(problem, Exception):
+            row = next(number for number, row in enumerate(_KINDS) if isinstance(problem, row[0]))
+            story = _Story(self.call, "...", row, f"{self.call}: {problem}")
+        else:
             return
-        token = _FAILED if problem else _token(self.call + self.about)
-        if len(self.comm.allgather(token)) != len(token) * self.comm.size or problem:
-            raise self._shared_error(problem) from (None if isinstance(problem, errors.Error) else problem)
+        if stories := self.comm._meet(story, _describe):
+            raise _shared_error(stories) from (None if isinstance(problem, errors.Error) else problem)
 
-    def _shared_error(self, problem: Exception | None) -> errors.Error:
-        kind = next((number for number, row in enumerate(_KINDS) if isinstance(problem, row[0])), None)
-        line = json.dumps([kind, f"{self.call}: {problem}" if problem else f"{self.call} of {self.about}"]) + "\n"
-        ranks: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-        for rank, story in enumerate(
-            self.comm.allgather(np.frombuffer(line.encode(), np.uint8)).tobytes().splitlines()
-        ):
-            ranks[tuple(json.loads(story))].append(rank)
-        failed = {story: members for story, members in ranks.items() if story[0] is not None}
-        lines = [f"{errors.name_ranks(members)}: {text}" for (_, text), members in (failed or ranks).items()]
-        if not failed:
-            return errors.MismatchError("\n  ".join(["the ranks made different calls:", *lines]))
-        kind, text = next(iter(failed))
-        return _KINDS[kind][1](text) if len(ranks) == 1 else _KINDS[kind][2]("on " + "\non ".join(lines))
+
+def _shared_error(stories: list[_Story]) -> errors.Error:
+    failed: dict[tuple[int, str], list[int]] = defaultdict(list)
+    for rank, story in enumerate(stories):
+        if story.kind is not None:
+            failed[story.kind, story.problem].append(rank)
+    (kind, text), ranks = next(iter(failed.items()))
+    if len(ranks) == len(stories):
+        return _KINDS[kind][1](text)
+    return _KINDS[kind][2]("\n".join(f"on {errors.name_ranks(ranks)}: {text}" for (_, text), ranks in failed.items()))
 
 
 @remembered

@@ -43,7 +43,7 @@ def test_a_mistake_on_one_rank_is_an_error_on_all(comm):
     a = mc.shard(data, mesh, ("x", None))
     for mistake, message in [
         (lambda: comm.mesh(x=3 if odd else 4), "on rank 1: .*needs 3 ranks"),
-        (lambda: comm.mesh(**{"xy"[odd]: 4}), r"rank 1: mesh of Mesh\(y=4\)"),
+        (lambda: comm.mesh(**{"xy"[odd]: 4}), r"rank 1: the start of mesh\(Mesh\(y=4\)"),
         (lambda: mc.shard(data + odd, mesh, ("x", None)), "rank 0, rank 2, rank 3 against rank 1"),
         (lambda: mc.shard(data[odd:], mesh, ("x", None)), r"rank 1: .*\(3, 4\)"),
         (lambda: mc.shard(None if odd else data, mesh, ("x", None)), "on rank 1: .*object"),
@@ -55,14 +55,27 @@ def test_a_mistake_on_one_rank_is_an_error_on_all(comm):
         (lambda: mc.from_local(data.astype("f4" if odd else "f8"), mesh, ("x", "y")), "rank 1: .*float32"),
         (lambda: mc.zeros(-1 if odd else 4, mesh, ("x",)), "on rank 1: .*negative"),
         (lambda: mc.zeros(1 << 50 if odd else 4, mesh, ("x",)), "on rank 1: .*allocate"),
-        (lambda: mc.full(4, int(odd), mesh, ("x",)), "rank 1: full of 1"),
+        (lambda: mc.full(4, int(odd), mesh, ("x",)), r"rank 1: the start of full\(1"),
         (lambda: mc.random(4, mesh, ("x",), seed=None if odd else 0), "rank 1: .*seed=None"),
-        (lambda: a.reshard(("x", None) if odd else (None, "x")), "different calls"),
+        (lambda: a.reshard(("x", None) if odd else (None, "x")), "differ in their arguments"),
         (lambda: a.reshard(("y",) if odd else (None, None)), "on rank 1: .*1 entries"),
-        (lambda: np.exp(a.reshard(("x", "y")).sum(int(odd))), "rank 1: allreduce of .*pending on y"),
-        (lambda: a.cumsum(0) if odd else a[1:] + a[:-1], "rank 1: allgather"),
+        (lambda: np.exp(a.reshard(("x", "y")).sum(int(odd))), "rank 1: the start of allreduce.*pending on y"),
+        (lambda: a.cumsum(0) if odd else a[1:] + a[:-1], "rank 1: the start of allgather"),
         (lambda: a.gather(root=9 if odd else 0), "on rank 1: .*not 9"),
     ]:
         with pytest.raises(mc.Error, match=message):
             mistake()
     assert_matches(a.reshard((None, "y")), data)
+
+
+@pytest.mark.ranks(2)
+def test_a_check_has_its_own_name_in_errors_and_traces(comm):
+    a = mc.arange(6, comm.mesh(x=2), ("x",))
+    with pytest.raises(mc.MismatchError, match=r"(?s)rank 0: the start of gather\(int64 \(6,\).*rank 1: gather\("):
+        comm.gather(a.local) if comm.rank else a.gather(root=0)
+    with comm.trace() as trace:
+        a.gather()
+    assert [(event.collective, bool(event.sent)) for event in trace.events] == [
+        ("the start of gather", False),
+        ("allgather", True),
+    ]
