@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from mpicoll.errors import RankError
 
 _SECONDS_FOR_OUTPUT = 0.25  # for the launcher to pass on what was printed, and for waiting ranks to flush theirs
+_SECONDS_FOR_OTHERS = 1  # often every rank is failing alike, and each should get to say so
 
 at_exit: list[Callable[[], None]] = []  # run while MPI still works, and never in a forked child
 at_fork: list[Callable[[], None]] = []  # run in a forked child
@@ -105,6 +106,10 @@ def _before_exit() -> None:
     elif _job() and (error := _uncaught_exception()):  # another hook replaced ours, and has printed it
         say(f"uncaught exception on rank {_job().rank} of {_job().size}, so the job is ending")
         _end_job(error)
+    elif _job() and not at_exit and (exit_status or 0) % 256:  # with no communicator yet, no rank can be told
+        say(f"rank {_job().rank} of {_job().size} exited with status {exit_status}, so the job is ending")
+        time.sleep(_SECONDS_FOR_OTHERS)
+        _end_job(RankError("", _job().rank, exit_status))
     elif _running_mpi():
         for callback in at_exit:
             callback()

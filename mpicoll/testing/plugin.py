@@ -1,12 +1,9 @@
 """The `ranks` marker and the `comm` fixture. Every pytest run loads this file, so it imports the rest on demand."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import pytest
-
-from mpicoll.errors import CollectiveTimeout, RankError
 
 if TYPE_CHECKING:
     from mpicoll.communicator import Communicator
@@ -62,8 +59,8 @@ def comm(request: pytest.FixtureRequest) -> Iterator["Communicator"]:
     yield communicator
     # Closing is collective, and an interrupted test may have left ranks anywhere.
     if not (rank and rank.interrupted):
-        with suppress(CollectiveTimeout, RankError):  # the test broke it on purpose, and this rank had yet to hear
-            communicator.close()
+        communicator.timeout = None  # the test's own limit covers this wait
+        communicator.close()
 
 
 def rank_count(item: pytest.Item) -> int | None:

@@ -241,6 +241,8 @@ def _leave() -> None:
         poll_all()
         if deadline and time.monotonic() > deadline:
             deadline = None
+            if process.exit_status:  # the others may be in a wait of MPI's own, which no notice can end
+                process.say(f"rank {MPI.COMM_WORLD.rank} exited with status {process.exit_status} before the others")
             for fabric in _fabrics:
                 fabric.announce_exit()
         time.sleep(0.0005 if deadline else 0.005)

@@ -63,3 +63,21 @@ def test_a_clean_exit_from_a_with_block_fails_only_the_waits_that_need_that_rank
     )
     assert (done.returncode, done.stdout.splitlines()[0]) == (status, "the last word")
     assert ("rank 0 exited" in done.stderr) == bool(status)
+
+
+def test_a_failing_exit_before_the_first_communicator_ends_the_job(job):
+    done = job(
+        """
+        import sys, mpicoll as mc
+        from mpi4py import MPI
+        sys.exit(3) if MPI.COMM_WORLD.rank else mc.world()
+        """
+    )
+    assert (done.returncode, done.survivors) == (3, [])
+    assert "rank 1 of 2 exited with status 3" in done.stderr
+
+
+def test_a_failing_exit_is_named_though_no_call_waits_for_it(job):
+    done = job("import sys, time, mpicoll as mc\nsys.exit(3) if mc.world().rank else time.sleep(1.5)")
+    assert done.returncode == 3
+    assert "rank 1 exited with status 3 before the others" in done.stderr
