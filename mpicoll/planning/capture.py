@@ -16,6 +16,7 @@ from mpicoll.sharding.graph import Graph, Node, Tracer, Value, flattened, trace
 from mpicoll.sharding.layout import Scalar, Spec
 from mpicoll.sharding.ops.elementwise import rule_for
 from mpicoll.sharding.rule import Operand, as_array, describe
+from mpicoll.sharding.strides import as_zero_d_array, is_array
 
 NUMBERS = (bool, int, float, complex)
 Formulas = dict[Value, tuple[Callable[..., Any], list[Any]]]  # each operand is a Value or a number
@@ -81,7 +82,9 @@ class Capture:
 
         def with_numbers(*arguments: Any) -> Any:
             tracers = [
-                _Number.like(tracer, tracer._value, leaf, self.formulas) if type(leaf) in NUMBERS else tracer
+                _Number.like(tracer, tracer._value, leaf, self.formulas)
+                if type(leaf) in NUMBERS
+                else as_zero_d_array(tracer, is_array(leaf))
                 for tracer, leaf in zip(flattened(arguments)[0], leaves, strict=True)
             ]
             return fn(*tree.unflatten(tracers))

@@ -17,6 +17,7 @@ from mpicoll.sharding.layout import Scalar, Spec
 from mpicoll.sharding.mesh import Mesh, remembered
 from mpicoll.sharding.ops.elementwise import Elementwise, Into
 from mpicoll.sharding.rule import Operand, as_array
+from mpicoll.sharding.strides import as_zero_d_array
 
 _text = remembered(full_text)
 
@@ -38,7 +39,7 @@ class Replay:
         with self._comm.guard():
             device = _device(given.values())
             laid = [
-                _on(device, moved(given[value], self._arrivals[value].made), copy=True)
+                as_zero_d_array(_on(device, moved(given[value], self._arrivals[value].made), copy=True))
                 if value in self._arrivals
                 else given[value]
                 for value in given

@@ -12,10 +12,12 @@ import optree
 
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
 from mpicoll.payloads.devices import namespace, on_gpu, to_host
+from mpicoll.sharding import strides
 from mpicoll.sharding.agreement import Agreement
 from mpicoll.sharding.base import ArrayBase, Clock
 from mpicoll.sharding.layout import Layout, Spec, as_axes
 from mpicoll.sharding.mesh import Mesh, remembered
+from mpicoll.sharding.ops.indexing import in_index_order
 from mpicoll.sharding.ops.shapes import Pin, Reshape, pin
 from mpicoll.sharding.rule import FUNCTIONS, Operand, Overwrite, Place, Rule, Step, as_array, as_operand, describe
 from mpicoll.sharding.steps import natural_step
@@ -105,6 +107,8 @@ class ShardedArray(ArrayBase):
     def _apply(self, rule: Rule, operands: Sequence[Any]) -> ShardedArray:
         specs, pieces = _unpacked(operands)
         program = _natural_program(rule, *specs)
+        if program.check:
+            program.check(*operands)
         for position, spec in program.finishing:
             pieces[position] = operands[position]._finished_in(spec)
         return program.run(pieces, self._piece)
@@ -129,6 +133,8 @@ class ShardedArray(ArrayBase):
     def _overwrite(self, rule: Overwrite, operands: Sequence[Any]) -> None:
         specs, pieces = _unpacked((self, *operands))
         program = _natural_program(rule, *specs)
+        if program.check:
+            program.check(self, *operands)
         for position, spec in program.finishing:
             pieces[position] = (
                 operands[position - 1]._finished_in(spec) if position else move(pieces[0], specs[0], spec)
@@ -170,14 +176,16 @@ class ShardedArray(ArrayBase):
         lengths = mesh.communicator().allgather(len(piece)) if axes[0] else np.array([len(piece)])
         counts = lengths[mesh.members(axes[0], 0)].tolist()
         layout = Layout(mesh, axes, bounds=(np.cumsum([0, *counts]).tolist(), *rows.layout.bounds[1:]))
-        return ShardedArray(piece, Spec((sum(counts), *shape[1:]), layout, self.dtype))
+        result = ShardedArray(piece, Spec((sum(counts), *shape[1:]), layout, self.dtype))
+        return in_index_order(result, self, 0, mask.ndim)
 
     def reshard(self, spec: Any) -> ShardedArray:
         """Collective. A copy in another layout: a spec such as `(None, "x")`, or a `Layout`."""
         with Agreement(self.mesh.communicator(), "reshard") as agreement:
             target, agreement.about = _resharding(self._spec, spec if isinstance(spec, Layout) else as_axes(spec))
         self._refresh()
-        return ShardedArray(move_to_new_memory(self._piece, self._spec, target), target)
+        result = ShardedArray(move_to_new_memory(self._piece, self._spec, target), target)
+        return strides.like(result, self) if self._permuted or self._is_array else result
 
     def gather(self, root: int | None = None) -> Any:
         """Collective. The whole array as a new NumPy or CuPy array, on every rank, or on `root` with None elsewhere."""
@@ -305,6 +313,7 @@ class _Program:
         if step.output.dtype.hasobject:
             raise ArgumentTypeError(f"{step.rule.name} would give a sharded array of dtype {step.output.dtype}")
         self.place, self.kernel = Place(step, step.output.layout.mesh.communicator().rank), step.rule.kernel
+        self.check = step.rule.values_check(*given)
         self.moves: list[tuple[int, Mover]] = []
         self.finishing: list[tuple[int, Spec]] = []  # inputs that the caller finishes, since it may have done so before
         for position, (old, new) in enumerate(zip(given, step.inputs, strict=True)):

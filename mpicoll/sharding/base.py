@@ -17,6 +17,7 @@ from mpicoll.errors import ArgumentTypeError, ArgumentValueError
 from mpicoll.sharding.layout import Shape
 from mpicoll.sharding.ops import elementwise, indexing, reductions, shapes
 from mpicoll.sharding.rule import FUNCTIONS, Operand, Overwrite, Rule
+from mpicoll.sharding.strides import like, viewed
 
 levels = itertools.count(1)
 
@@ -50,7 +51,7 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
         return call(other, self)
 
     def in_place(self: ArrayBase, other: Any) -> Any:
-        if not self._spec.ndim and self._origin is None:  # NumPy would have a scalar here, and those never change
+        if not (self._spec.ndim or self._is_array):  # NumPy would have a scalar here, and those never change
             return call(self, other)
         return elementwise.call_ufunc(ufunc, self, other, out=(self,))
 
@@ -97,6 +98,9 @@ class ArrayBase(Operand):
             self._clock.time,
             self._writable,
         )
+        view._is_array = True
+        if rule.strided:
+            view._strides, view._permuted = viewed(rule, self._spec.shape, self._strides)
         return view
 
     def _selected(self, mask: Any) -> Any:
@@ -237,17 +241,20 @@ class ArrayBase(Operand):
     any, all, var, std, argmin, argmax = map(_method, (np.any, np.all, np.var, np.std, np.argmin, np.argmax))
     cumsum, cumprod, dot, trace, diagonal = map(_method, (np.cumsum, np.cumprod, np.dot, np.trace, np.diagonal))
     ravel, squeeze, swapaxes, repeat, take = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.repeat, np.take))
-    copy, clip, round = map(_method, (np.copy, np.clip, np.round))
+    clip, round = map(_method, (np.clip, np.round))
     sort, argsort, partition, nonzero, view = map(_ruleless, ("sort", "argsort", "partition", "nonzero", "view"))
     astype, __copy__ = elementwise.astype, _method(np.copy)
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
     real, imag = property(_method(np.real)), property(_method(np.imag))
 
+    def copy(self, order: str = "C") -> Any:
+        return elementwise.copy(self, order)
+
     def __deepcopy__(self, memo: Any) -> Any:
-        return self.copy()
+        return self.copy("K")
 
     def conjugate(self) -> Any:
-        return np.conjugate(self) if self.dtype.kind == "c" else self.copy()
+        return np.conjugate(self) if self.dtype.kind == "c" else self
 
     conj = conjugate
 
@@ -258,11 +265,11 @@ class ArrayBase(Operand):
         return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 
     def flatten(self, order: str = "C") -> Any:
-        return shapes.reshape(self, -1, order, copy=True)
+        return shapes.reshape(shapes.in_order(self, order), -1, copy=True)
 
     def fill(self, value: Any) -> None:
         self[...] = value
 
     def reshard(self, spec: Any) -> Any:
         """The same values in another layout: a spec such as `(None, "x")`, or a `Layout`."""
-        return shapes.pin(spec)(self)
+        return like(shapes.pin(spec)(self), self)

@@ -17,6 +17,7 @@ from mpicoll.sharding.mesh import Mesh
 from mpicoll.sharding.ops.shapes import pin
 from mpicoll.sharding.routes import carrier
 from mpicoll.sharding.rule import as_array
+from mpicoll.sharding.strides import as_zero_d_array
 from mpicoll.sharding.transfer import move, move_to_new_memory
 
 Source = Callable[[int, int], np.ndarray]  # given a place in the flattened array and a count, those elements
@@ -47,7 +48,9 @@ def created(call: Agreement, spec: Spec, make: Callable[[Box], Any], like: Any) 
     """Inside the agreement: the array whose pieces `make` gives. Beginning a pending reduction sends nothing."""
     call.about += f" {full_text(spec)}"
     whole = spec.finished()
-    return ShardedArray(move(namespace(like).asarray(make(whole.box(call.comm.rank))), whole, spec), spec)
+    return as_zero_d_array(
+        ShardedArray(move(namespace(like).asarray(make(whole.box(call.comm.rank))), whole, spec), spec)
+    )
 
 
 def fill_box(piece: np.ndarray, box: Box, shape: Shape, source: Source, start: int = 0) -> np.ndarray:
@@ -112,7 +115,7 @@ def shard(data: Any, mesh: Mesh, spec: Any, *, root: int | None = None) -> Shard
         data = comm.broadcast(data, root=root)
     elif comm.rank != root:
         data = empty.reshape(box_shape(source.box(comm.rank)))
-    return ShardedArray(move_to_new_memory(data, source, target), target)
+    return as_zero_d_array(ShardedArray(move_to_new_memory(data, source, target), target))
 
 
 def from_local(piece: Any, mesh: Mesh, spec: Any) -> ShardedArray:
@@ -142,7 +145,7 @@ def from_local(piece: Any, mesh: Mesh, spec: Any) -> ShardedArray:
     layout = Layout(mesh, layout.axes, layout.partial, bounds=bounds, divisor=layout.divisor)
     whole = Spec([ends[-1] for ends in bounds], layout, piece.dtype)
     copies = bool(layout.pending) or not getattr(piece.flags, "writeable", True)
-    return ShardedArray(piece.astype(carrier(whole), copy=copies), whole)
+    return as_zero_d_array(ShardedArray(piece.astype(carrier(whole), copy=copies), whole))
 
 
 def _around_mesh(arguments: tuple[Any, ...], mesh: Any, spec: Any) -> tuple[list[Any], Any, Any]:

@@ -20,6 +20,7 @@ from mpicoll.sharding.array import ShardedArray, full_text, moved
 from mpicoll.sharding.creation import agreement_on, created, fill_box, spec_on
 from mpicoll.sharding.layout import Box, Layout, Shape, Spec, box_shape
 from mpicoll.sharding.mesh import Mesh
+from mpicoll.sharding.strides import with_order
 
 _SHORT_RUN = 4096  # bytes; file systems write less than this slowly, by reading the block around it
 _MANY_RUNS = 1024
@@ -154,4 +155,5 @@ def load(path: str | os.PathLike[str], mesh: Mesh, spec: Any, *, like: Any = Non
             fill_box(*((piece.T, box[::-1], shape[::-1]) if fortran else (piece, box, shape)), values)
             return piece
 
-        return created(call, spec_on(mesh, spec, shape, dtype), read, like)
+        array = created(call, spec_on(mesh, spec, shape, dtype), read, like)
+        return with_order(array, range(len(shape))[::-1]) if fortran else array

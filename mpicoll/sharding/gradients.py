@@ -16,6 +16,7 @@ from mpicoll.sharding.base import ArrayBase, levels
 from mpicoll.sharding.graph import flattened
 from mpicoll.sharding.ops.elementwise import astype, fill
 from mpicoll.sharding.rule import Operand, Rule, as_array, as_operand, describe
+from mpicoll.sharding.strides import like
 
 _order = itertools.count()
 
@@ -121,6 +122,8 @@ def vjp(fn: Callable[..., Any], *arguments: Any) -> tuple[Any, Callable[[Any], t
     values = [as_array(leaf) if not isinstance(leaf, Operand) else _frozen(leaf) for leaf in leaves]
     sources = [_Record(next(_order)) if kind(value.dtype) == "f" else None for value in values]
     tracked = [Tracked(level, value, source, tape) for value, source in zip(values, sources, strict=True)]
+    for argument, leaf in zip(tracked, leaves, strict=True):
+        like(argument, as_operand(leaf))
     outputs, output_tree = flattened(fn(*optree.tree_unflatten(tree, tracked)))
     ours = [isinstance(output, Tracked) and output._level == level for output in outputs]
     results = [output._current() if own else output for output, own in zip(outputs, ours, strict=True)]

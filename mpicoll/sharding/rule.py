@@ -13,7 +13,9 @@ import numpy as np
 from mpicoll.errors import ArgumentTypeError
 from mpicoll.payloads.devices import on_gpu
 from mpicoll.sharding.layout import Bounds, Box, Layout, Scalar, Shape, Spec, box_shape
+from mpicoll.sharding.mesh import remembered
 from mpicoll.sharding.routes import Leg, carrier
+from mpicoll.sharding.strides import Strides, iterated, strides_of, with_order
 
 Factor = Hashable
 Dims = tuple[Factor | None, ...]
@@ -97,6 +99,7 @@ class Rule:
 
     overwrites: ClassVar[bool] = False  # whether the result is the first input with parts changed, in its layout
     strided: ClassVar[bool] = False  # whether NumPy does it by changing strides alone
+    follows_strides: ClassVar[bool] = False  # whether NumPy lays the result out like the operands, and not in C order
 
     def __init_subclass__(cls) -> None:
         if "factors" in vars(cls):
@@ -121,6 +124,14 @@ class Rule:
     def exchanges(self, step: Step) -> Sequence[Leg]:
         return ()
 
+    def memory_order(self, iterated: list[int]) -> list[int]:
+        """With `follows_strides`: the result's dimensions, the outermost first, from the operands' order."""
+        return iterated
+
+    def values_check(self, *inputs: Any) -> Callable[..., None] | None:
+        """If some values make the kernel raise, a function of the whole operands that raises on every rank."""
+        return None
+
     def aliases(self, piece: Any) -> bool:
         """Whether the kernel is sure to return a view of this piece."""
         return self.strided
@@ -129,17 +140,41 @@ class Rule:
         """For an op of which NumPy returns a view: carry a change of the view to its base."""
         raise NotImplementedError
 
+    def laid_out(self, result: Any, operands: Sequence[Any]) -> Any:
+        """Records the order in which NumPy would have the result's dimensions in memory."""
+        if result.ndim < 2:
+            return result
+        return with_order(
+            result, _result_order(self, tuple((describe(x), strides_of(x)) for x in map(as_operand, operands)))
+        )
+
     def __call__(self, *operands: Any) -> Any:
-        leader = None
+        leader, permuted = None, False
         for operand in operands:
-            if isinstance(operand, Operand) and (leader is None or operand._level > leader._level):
-                leader = operand
+            if isinstance(operand, Operand):
+                permuted = permuted or operand._permuted
+                if leader is None or operand._level > leader._level:
+                    leader = operand
+            elif type(operand) is np.ndarray and operand.ndim > 1:
+                permuted = permuted or not operand.flags.c_contiguous
         if leader is not None:
-            return leader._apply(self, operands)
+            result = leader._apply(self, operands)
+            return self.laid_out(result, operands) if permuted and self.follows_strides else result
         operands = tuple(map(as_operand, operands))
         specs = tuple(map(describe, operands))
         factors = self.factors(*specs)
         return self.kernel(Place(Step(self, specs, Spec(factors.shape, None, factors.dtype)), 0), *operands)
+
+
+@remembered
+def _result_order(rule: Rule, given: tuple[tuple[Spec, Strides], ...]) -> list[int]:
+    factors = rule.factors(*(spec for spec, _ in given))
+    operands = [(names, spec.shape, strides) for names, (spec, strides) in zip(factors.inputs, given, strict=True)]
+    kept = [object() if name is None else name for name in factors.output]
+    lengths = dict(zip(kept, factors.shape, strict=True))
+    for name in factors.reduced:
+        lengths[name] = max(given[position][0].shape[dim] for position, dim in factors.places(name))
+    return rule.memory_order([kept.index(name) for name in iterated(lengths, operands) if name in kept])
 
 
 class Overwrite(Rule):
@@ -162,6 +197,9 @@ class Operand:
     __slots__ = ()
     _level: int
     _spec: Spec
+    _strides: Strides = None  # see `mpicoll.sharding.strides`
+    _permuted = False
+    _is_array = False  # if 0-d: whether NumPy would have an array, which `+=` changes, and not a scalar
 
     if TYPE_CHECKING:  # the rest of NumPy's interface comes from `base.ArrayBase`, which is built from the rules
 

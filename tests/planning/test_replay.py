@@ -270,3 +270,17 @@ def test_gradients_of_other_kinds(comm):
     ]:
         plan = mc.plan(fn, *arguments, mesh=comm.mesh(x=2, y=2), machine=SLOW_CORES)
         assert_close(plan(*arguments), fn(*arguments))
+
+
+@pytest.mark.ranks(2)
+def test_a_zero_d_argument_is_changed_in_place(comm):
+    def count(total, x):
+        total += x.sum()
+        return x * 2
+
+    total, x = np.zeros(()), np.arange(4.0)
+    plan = mc.plan(count, total, x, mesh=comm.mesh(x=2))
+    sharded, _ = plan.shard(total, x)
+    for argument in (total, sharded, sharded):
+        plan(argument, x)
+    assert (float(total), float(sharded)) == (6, 12)

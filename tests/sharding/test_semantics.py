@@ -156,6 +156,79 @@ def test_views_of_views_and_their_base_see_each_others_writes(comm):
             assert_matches(sharded, plain)
 
 
+MAKE_NEW_ARRAYS = [
+    lambda a: a * 2,
+    lambda a: a + np.ones(a.shape),
+    lambda a: a[:1] + np.ones(a.shape, order="F"),
+    lambda a: a.sum(1),
+    lambda a: a.cumsum(0),
+    lambda a: a.argmax(1),
+    lambda a: a.copy(),
+    lambda a: a.copy("F"),
+    lambda a: a.astype("f4"),
+    lambda a: a[:, [0, 1]],
+    lambda a: a[np.arange(len(a)) > 0],
+    lambda a: a @ a.mT,
+    lambda a: np.copy(np.broadcast_to(a[0], a.shape)),
+    lambda a: np.concatenate([a, a], 1),
+    lambda a: np.stack([a, a], 1),
+    lambda a: np.roll(a, 1, 1),
+    lambda a: np.pad(a, 1),
+    lambda a: np.tile(a, 2),
+    lambda a: np.einsum("ijk->ki", a),
+    np.ones_like,
+    np.tril,
+]
+
+
+@pytest.mark.ranks(2)
+def test_ravel_and_reshape_are_views_of_new_arrays_where_numpys_are(comm):
+    def run(a, make, order):
+        new = make(a.transpose(order))
+        for number, view in enumerate([new.ravel(), new.T.ravel(), new.reshape(-1, new.shape[-1]), new.ravel("K")]):
+            view[number % len(view)] -= 100**number
+        return new
+
+    data = np.arange(24.0).reshape(2, 3, 4)
+    a = rows(comm, data)
+    for make in MAKE_NEW_ARRAYS:
+        for order in [(0, 1, 2), (2, 1, 0), (1, 2, 0)]:
+            assert_matches(run(a, make, order), run(data, make, order))
+
+
+@pytest.mark.ranks(2)
+def test_zero_d_arrays_change_in_place_and_scalars_do_not(comm):
+    def run(a, bias):
+        values = [bias, bias.copy(), np.zeros_like(a.sum()), a[0, ...], a[1], a.sum()]
+        for value in values:
+            value += 1
+            value.reshape(1)[0] += 10
+        return [float(value) for value in values]
+
+    data = np.arange(3.0)
+    assert run(rows(comm, data), mc.zeros((), comm.mesh(x=2), ())) == run(data, np.zeros(()))
+
+
+@pytest.mark.ranks(2)
+def test_diagonals_and_real_conjugates_follow_their_base(comm):
+    a = rows(comm, np.zeros((3, 3)))
+    diagonals = a.diagonal(), np.einsum("ii->i", a)
+    a.conj()[1] = 7
+    assert [diagonal.tolist() for diagonal in diagonals] == [[0, 7, 0]] * 2
+
+
+@pytest.mark.ranks(2)
+def test_running_sums_with_their_start_and_products_of_stacked_vectors(comm):
+    data = np.arange(24).reshape(2, 3, 4) % 5 + 1
+    for function in [
+        lambda a: np.cumulative_sum(a, axis=0, include_initial=True),
+        lambda a: np.cumulative_prod(a[:, 0, 0], include_initial=True),
+        lambda a: np.rollaxis(a, 2).clip(2, 3, dtype="f4"),
+        *([lambda a: np.matvec(a, a[:, 0]), lambda a: np.vecmat(a[..., 0] * 1j, a)] * hasattr(np, "matvec")),
+    ]:
+        assert_matches(function(rows(comm, data)), function(data))
+
+
 @pytest.mark.ranks(3)
 def test_statements_that_write(comm):
     def run(u):
@@ -203,6 +276,9 @@ def test_errors_are_numpys_on_every_rank(comm):
         lambda a: a + np.ones(2),
         lambda a: a + 300,
         lambda a: a**-1,
+        lambda a: a**-a,
+        lambda a: 2**-a,
+        lambda a: a.__ipow__(np.int8([1, 1, -1])),
         lambda a: a.__iadd__(0.5),
         lambda a: a.__iadd__(np.ones((2, 3), "i1")),
         lambda a: a[1],

@@ -24,6 +24,9 @@ from mpicoll.sharding.rule import (
     implements,
     sample,
 )
+from mpicoll.sharding.strides import as_zero_d_array, flags_of, iterated, like, strides_of, with_order
+
+_CONTIGUITY = {"C": "c_contiguous", "F": "f_contiguous", "A": "forc"}
 
 
 def no_rule(name: str) -> ArgumentTypeError:
@@ -56,11 +59,17 @@ def summed_to(grad: Any, shape: Shape) -> Any:
     return grad.sum(stretched, keepdims=True) if stretched else grad
 
 
+def _refuse_negative_powers(*operands: Any) -> None:
+    if as_array(operands[-1]).min() < 0:
+        raise ArgumentValueError("Integers to negative integer powers are not allowed.")
+
+
 @dataclass(frozen=True)
 class Elementwise(Rule):
     function: Callable[..., Any]
     options: tuple[tuple[str, Any], ...] = ()
     pick: int | None = None  # which result, of a function that has several
+    follows_strides = True
 
     @property
     def name(self) -> str:
@@ -88,6 +97,15 @@ class Elementwise(Rule):
             return (0,)
         return (1,) if self.function is np.multiply and scales[0] and inputs[1].dtype.kind != "m" else ()
 
+    def values_check(self, *inputs: Spec) -> Callable[..., None] | None:
+        if self.function is not np.power or isinstance(inputs[1], Scalar) or inputs[1].dtype.kind != "i":
+            return None
+        return (
+            _refuse_negative_powers
+            if (factors := self.factors(*inputs)).dtype.kind == "i" and all(factors.shape)
+            else None
+        )
+
     def kernel(self, place: Place, *pieces: Any) -> Any:
         return self._compute(*pieces)
 
@@ -112,6 +130,9 @@ class Into(Overwrite):
                 *map(sample, inputs), out=np.ones(min(target.size, 1), target.dtype), **dict(self.op.options)
             )
         return Factors(dims, dims[0], target.shape, target.dtype)
+
+    def values_check(self, target: Spec, *inputs: Spec) -> Callable[..., None] | None:
+        return self.op.values_check(*inputs)
 
     def write(self, place: Place, target: Any, *pieces: Any) -> None:
         self.op.function(*pieces, out=target, **dict(self.op.options))
@@ -198,7 +219,8 @@ def call_ufunc(ufunc: np.ufunc, *inputs: Any, out: Any = None, where: Any = True
     if ufunc.nout == 1 and where is True:
         rule = Elementwise(ufunc, chosen) if chosen else rule_for(ufunc)
         if out is None:
-            return rule(*inputs)
+            order = options.get("order")
+            return like(result := rule(*inputs), result, order) if order else rule(*inputs)
         _writable(out[0])._mutate(Into(rule), *inputs)
         return out[0]
     picks = range(ufunc.nout) if ufunc.nout > 1 else [None]
@@ -227,12 +249,14 @@ def astype(x: Any, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok:
     _require_castable(x.dtype, dtype := np.dtype(dtype), casting)
     if dtype.hasobject:
         raise ArgumentTypeError(f"a sharded array cannot have dtype {dtype}: call gather() first")
-    return x if dtype == x.dtype and not copy else Cast(dtype)(x)
+    if dtype == x.dtype and not copy and (order in ("K", "k") or getattr(flags_of(x), _CONTIGUITY[order.upper()])):
+        return x
+    return like(Cast(dtype)(x), x, order)
 
 
 @implements(np.copy)
 def copy(a: Any, order: Any = "K", subok: bool = False) -> Any:
-    return rule_for(np.copy)(a)
+    return like(rule_for(np.copy)(a), a, order)
 
 
 @implements(np.full_like)
@@ -245,9 +269,8 @@ def fill(
     shape: Any = None,
     device: Any = None,
 ) -> Any:
-    return Fill(a.shape if shape is None else as_shape(shape), np.dtype(a.dtype if dtype is None else dtype))(
-        a, fill_value
-    )
+    rule = Fill(a.shape if shape is None else as_shape(shape), np.dtype(a.dtype if dtype is None else dtype))
+    return as_zero_d_array(like(rule(a, fill_value), a, order))
 
 
 @implements(np.zeros_like, np.empty_like)
@@ -270,7 +293,11 @@ def where(condition: Any, *choices: Any) -> Any:
 def _triangle(keeps: np.ufunc, m: Any, k: int = 0) -> Any:
     m = m if m.ndim > 1 else np.broadcast_to(m, m.shape * 2)
     rows, columns = np.arange(m.shape[-2])[:, None], np.arange(m.shape[-1])
-    return np.where(keeps(fill(m, rows + k, np.intp), columns), m, np.zeros((), m.dtype))
+    kept = np.where(keeps(fill(m, rows + k, np.intp), columns), m, np.zeros((), m.dtype))
+    dims = range(m.ndim)
+    return with_order(
+        kept, iterated(dict(enumerate(m.shape)), [(dims[-2:], m.shape[-2:], None), (dims, m.shape, strides_of(m))])
+    )
 
 
 implements(np.tril)(partial(_triangle, np.greater_equal))
@@ -278,17 +305,25 @@ implements(np.triu)(partial(_triangle, np.less_equal))
 
 
 @implements(np.clip)
-def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def clip(
+    a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None, **options: Any
+) -> Any:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    casting, dtype = options.pop("casting", "same_kind"), options.pop("dtype", None)
+    if options:
+        raise no_rule(f"numpy.clip with {', '.join(options)}")
     if low is None:
-        return deliver(copy(a) if high is None else rule_for(at_most)(a, high), out)
-    return deliver(rule_for(at_least)(a, low) if high is None else rule_for(np.clip)(a, low, high), out)
+        result = copy(a) if high is None else rule_for(at_most)(a, high)
+    else:
+        result = rule_for(at_least)(a, low) if high is None else rule_for(np.clip)(a, low, high)
+    return deliver(result if dtype is None else astype(result, dtype, casting=casting, copy=False), out, casting)
 
 
 @implements(np.round, np.around)
 def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     exact = a.dtype.kind in "iu" and decimals >= 0  # where NumPy may return its argument
-    return deliver(copy(a) if exact else Elementwise(np.round, (("decimals", decimals),))(a), out)
+    result = copy(a) if exact else Elementwise(np.round, (("decimals", decimals),))(a)
+    return deliver(like(result, a, "A") if decimals and not exact and a.ndim else result, out)
 
 
 @implements(np.nan_to_num)

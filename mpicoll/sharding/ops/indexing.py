@@ -15,6 +15,7 @@ from mpicoll.sharding.ops import taking
 from mpicoll.sharding.ops.elementwise import aligned, astype, common_shape, summed_to, zeros_like
 from mpicoll.sharding.ops.shapes import Flip, Reshape, Transpose, rearranging, view
 from mpicoll.sharding.rule import Cut, Factors, Operand, Overwrite, Place, Rule, as_array, implements
+from mpicoll.sharding.strides import as_zero_d_array, outermost_first, strides_of, with_order
 
 Ranges = tuple[range, ...]  # one for each dimension, each rising
 
@@ -189,8 +190,17 @@ def getitem(x: Any, key: Any) -> Any:
     parsed = _parse(entries, x.shape)
     if parsed.arrays:
         x, axis, indices = _for_arrays(x, parsed)
-        return taking.Take(axis)(x, *indices)
-    return _basic(x, parsed).copy() if parsed.is_element else _basic(x, parsed)
+        return in_index_order(taking.Take(axis)(x, *indices), x, axis, len(indices))
+    return as_zero_d_array(_basic(x, parsed).copy(), False) if parsed.is_element else _basic(x, parsed)
+
+
+def in_index_order(result: Any, x: Any, axis: int, count: int) -> Any:
+    """Where arrays index `count` dimensions of `x` from `axis` on, NumPy puts their own outermost in memory."""
+    if not (axis or strides_of(x)):
+        return result
+    added = result.ndim - x.ndim + count
+    others = [dim if dim < axis else dim - count + added for dim in outermost_first(x) if not 0 <= dim - axis < count]
+    return with_order(result, [*range(axis, axis + added), *others])
 
 
 def _as_value(value: Any, dtype: np.dtype, ndim: int) -> Any:

@@ -18,6 +18,7 @@ from mpicoll.sharding.ops.indexing import along
 from mpicoll.sharding.ops.shapes import Reshape, as_axis, at_least, broadcast_to, ravel, rearranging
 from mpicoll.sharding.ops.taking import Scatter, Take
 from mpicoll.sharding.rule import Cut, Factors, Operand, Place, Rule, as_array, ghost, implements
+from mpicoll.sharding.strides import like
 
 
 def _with(shape: Shape, axis: int, length: int) -> Shape:
@@ -34,6 +35,7 @@ class Concatenate(Rule):
 
     axis: int
     keep_lengths: bool = False
+    follows_strides = True
 
     def factors(self, *inputs: Spec) -> Factors:
         if len({(x.ndim, _with(x.shape, self.axis, 0)) for x in inputs}) > 1:
@@ -60,6 +62,16 @@ class Concatenate(Rule):
 @dataclass(frozen=True)
 class Stack(Rule):
     axis: int
+    follows_strides = True
+
+    def memory_order(self, iterated: list[int]) -> list[int]:
+        # NumPy sorts the dimensions by insertion, where the new one stays put and others can pass it.
+        old = [dim for dim in iterated if dim != self.axis]
+        order = [dim for dim in old if dim < self.axis] + [self.axis]
+        for dim in range(self.axis + 1, len(iterated)):
+            inner = [place for place, other in enumerate(order) if other in old[old.index(dim) :]]
+            order.insert(inner[0] if inner else len(order), dim)
+        return order
 
     def factors(self, *inputs: Spec) -> Factors:
         if len({x.shape for x in inputs}) > 1:
@@ -190,7 +202,8 @@ def _plain(numbers: Any) -> Any:
 @implements(np.tile)
 def tile(A: Any, reps: Any) -> Any:
     reps = as_shape(reps)
-    return Tile((1,) * (A.ndim - len(reps)) + reps)(A)
+    tiled = Tile((1,) * (A.ndim - len(reps)) + reps)(A)
+    return like(tiled, A) if set(reps) <= {1} else tiled
 
 
 @implements(np.repeat)
@@ -210,7 +223,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     for dim, step in enumerate(shifts):
         if step := step % (a.shape[dim] or 1) * bool(a.size):
             rolled = Concatenate(dim, keep_lengths=True)(along(rolled, dim, -step, None), along(rolled, dim, 0, -step))
-    return a.copy() if rolled is a else rolled
+    return like(a.copy() if rolled is a else rolled, a)
 
 
 @implements(np.diff)
@@ -265,7 +278,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> A
             places = np.arange(-before, 0), np.arange(after) + array.shape[dim]
             first, last = (_margin(padded, dim, *side, mode) for side in zip(places, values[dim], strict=True))
             padded = Concatenate(dim)(first, padded, last)
-    return array.copy() if padded is array else padded
+    return like(array.copy() if padded is array else padded, array, "A")
 
 
 def _margin(x: Any, dim: int, places: np.ndarray, constant: Any, mode: str) -> Any:

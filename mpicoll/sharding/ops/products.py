@@ -15,9 +15,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from mpicoll.errors import ArgumentValueError
 from mpicoll.payloads.devices import namespace
 from mpicoll.sharding.layout import Spec
-from mpicoll.sharding.ops.elementwise import astype, deliver, fill, summed_to
+from mpicoll.sharding.ops.elementwise import astype, deliver, fill, read_only_view, summed_to
 from mpicoll.sharding.ops.shapes import Reshape, Transpose, moveaxis, ravel, view
 from mpicoll.sharding.rule import Factors, Place, Rule, as_array, implements
+from mpicoll.sharding.strides import like
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order of einsum's sublist numbers
 _WORTH_PLANNING = 20_000  # multiplications, below which finding the best order of a product costs more than it saves
@@ -27,6 +28,7 @@ _WORTH_PLANNING = 20_000  # multiplications, below which finding the best order 
 class Einsum(Rule):
     terms: tuple[str, ...]
     result: str
+    follows_strides = True
 
     def _lengths(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
         lengths: dict[str, int] = {}
@@ -93,6 +95,10 @@ class Einsum(Rule):
 class Matmul(Einsum):
     """Its letters are in the order batch, m, k, n."""
 
+    def memory_order(self, iterated: list[int]) -> list[int]:
+        batch = len(self.result.rstrip("xz"))
+        return [*(dim for dim in iterated if dim < batch), *range(batch, len(self.result))]
+
     def _dtype(self, inputs: Sequence[Spec]) -> np.dtype:
         return np.matmul(*(np.empty((0, 0), spec.dtype) for spec in inputs)).dtype
 
@@ -144,7 +150,8 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
         raise ArgumentValueError(f"shape-mismatch for sum: axes {left} of {a.shape} and axes {right} of {b.shape}")
     first = _LETTERS[: a.ndim]
     second = "".join(first[left[right.index(d)]] if d in right else _LETTERS[a.ndim + d] for d in range(b.ndim))
-    return Einsum((first, second), "".join(c for c in first + second if (first + second).count(c) == 1))(a, b)
+    result = Einsum((first, second), "".join(c for c in first + second if (first + second).count(c) == 1))(a, b)
+    return like(result, result, "C")
 
 
 @implements(np.dot)
@@ -152,7 +159,7 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
     a, b = as_array(a), as_array(b)
     if not (a.ndim and b.ndim):
         return deliver(a * b, out)
-    return deliver(matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2)), out)
+    return deliver(like(result := matmul(a, b), result, "C") if b.ndim <= 2 else tensordot(a, b, (-1, -2)), out)
 
 
 @implements(np.inner)
@@ -168,7 +175,7 @@ def outer(a: Any, b: Any, out: Any = None) -> Any:
 @implements("outer")
 def ufunc_outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
     a, b = as_array(a), as_array(b)
-    return ufunc(Reshape(a.shape + (1,) * b.ndim)(a), b, **options)
+    return ufunc(view(a, Reshape(a.shape + (1,) * b.ndim)), b, **options)
 
 
 def _conjugated(x: Any) -> Any:
@@ -187,6 +194,11 @@ def vecdot(a: Any, b: Any, *, axis: int = -1) -> Any:
     if a.shape[-1] != b.shape[-1]:
         raise ArgumentValueError(f"vecdot: vectors of lengths {a.shape[-1]} and {b.shape[-1]}")
     return einsum("...i,...i", _conjugated(a), b)
+
+
+if hasattr(np, "matvec"):  # from NumPy 2.2
+    implements(np.matvec)(lambda a, v: matmul(a, as_array(v)[..., None])[..., 0])
+    implements(np.vecmat)(lambda v, a: matmul(_conjugated(as_array(v))[..., None, :], a)[..., 0, :])
 
 
 @lru_cache(maxsize=1024)
@@ -224,7 +236,7 @@ def einsum(
     rule = einsum_rule(subscripts, tuple(x.ndim for x in operands))
     if len(operands) == 1 and sorted(rule.terms[0]) == sorted(rule.result):
         return deliver(view(operands[0], Transpose(tuple(map(rule.terms[0].index, rule.result)))), out)
-    result = rule(*operands)
     if len(operands) == 1 and set(rule.terms[0]) == set(rule.result):
-        result._writable = False  # NumPy's diagonal is a view, and this copy could not pass a write on
-    return deliver(result, out)
+        return deliver(read_only_view(operands[0], rule), out)  # a diagonal
+    result = rule.laid_out(rule(*operands), operands)
+    return deliver(like(result, result, order), out)

@@ -63,6 +63,7 @@ class Reduce(Rule):
     axes: tuple[int, ...]
     keepdims: bool
     dtype: np.dtype
+    follows_strides = True
 
     @property
     def name(self) -> str:
@@ -181,6 +182,7 @@ class Accumulate(Rule):
     op: Op
     axis: int
     dtype: np.dtype
+    follows_strides = True
 
     @property
     def name(self) -> str:

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -143,6 +143,22 @@ def _accumulating(name: str) -> Callable[..., Any]:
         return deliver(Accumulate(op, as_axis(axis or 0, a), dtype)(a), out, "unsafe")
 
     return function
+
+
+def _cumulative(
+    name: str, x: Any, *, axis: Any = None, dtype: Any = None, out: Any = None, include_initial: bool = False
+) -> Any:
+    if axis is None and x.ndim > 1:
+        raise ArgumentValueError("For arrays which have more than one dimension ``axis`` argument is required.")
+    running = _accumulating(name)(x, axis, dtype)
+    if include_initial:
+        widths = [(dim == as_axis(axis or 0, running), 0) for dim in range(running.ndim)]
+        running = np.pad(running, np.array(widths, int), constant_values=OPS[name].identity)
+    return deliver(running, out, "unsafe")
+
+
+implements(np.cumulative_sum)(partial(_cumulative, "sum"))
+implements(np.cumulative_prod)(partial(_cumulative, "prod"))
 
 
 def _op_name(ufunc: np.ufunc, method: str) -> str:

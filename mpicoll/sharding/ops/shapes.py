@@ -16,10 +16,13 @@ from mpicoll.sharding.layout import Bounds, Layout, Shape, Spec, as_axes, as_sha
 from mpicoll.sharding.mesh import Axes, Mesh
 from mpicoll.sharding.ops.elementwise import aligned, common_shape, read_only_view, summed_to
 from mpicoll.sharding.rule import ANY_OP, Cut, Factors, Operand, Place, Rule, as_array, ghost, implements
+from mpicoll.sharding.strides import flags_of, iterated, stand_in, strides_of
 
 
 def view(x: Any, rule: Rule) -> Any:
-    return x._view(rule) if isinstance(x, Operand) else rule(x)
+    if not isinstance(x, Operand):
+        return rule(x)
+    return (x if x._spec.ndim or x._is_array else x.copy())._view(rule)  # a scalar has no views
 
 
 def rearranging(inputs: Sequence[Any], output: Any, shape: Shape, dtype: np.dtype, **others: Any) -> Factors:
@@ -200,6 +203,11 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Any:
     return view(a, Transpose(np.moveaxis(np.empty(tuple(range(a.ndim))), source, destination).shape))
 
 
+@implements(np.rollaxis)
+def rollaxis(a: Any, axis: int, start: int = 0) -> Any:
+    return view(a, Transpose(np.rollaxis(np.empty(tuple(range(a.ndim))), axis, start).shape))
+
+
 @implements(np.flip)
 def flip(m: Any, axis: Any = None) -> Any:
     return view(m, Flip(tuple(range(m.ndim)) if axis is None else normalize_axis_tuple(axis, m.ndim)))
@@ -209,33 +217,29 @@ implements(np.flipud)(partial(flip, axis=0))
 implements(np.fliplr)(partial(flip, axis=1))
 
 
-def _with_numpys_strides(x: Any) -> np.ndarray:
-    """An array over no real memory, with the strides that NumPy's would have. It must never be read."""
-    rules = []
-    while x._origin is not None and x._origin[1].strided:
-        x, rule = x._origin
-        rules.append(rule)
-    strides = [math.prod(x.shape[dim + 1 :]) for dim in range(x.ndim)]
-    fake = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), x.shape, strides)
-    for rule in reversed(rules):
-        fake = rule(fake)
-    return fake
-
-
 def _numpy_would_copy(x: Any, shape: Shape) -> bool:
-    if getattr(x, "_origin", None) is None:
+    if not isinstance(x, Operand) or x._strides is None:
         return False
     try:
-        _with_numpys_strides(x).reshape(shape, copy=False)
+        stand_in(x.shape, x._strides).reshape(shape, copy=False)
     except ValueError:
         return True
     return False
 
 
 def _in_fortran_order(a: Any, order: Any) -> bool:
-    if order not in ("C", "F", "A", None):
-        raise ArgumentValueError(f"order must be 'C', 'F' or 'A' for a sharded array, not {order!r}")
-    return order == "F" or (order == "A" and _with_numpys_strides(a).flags.fnc)
+    if order not in ("C", "F", "A", None, "c", "f", "a"):
+        raise ArgumentValueError(f"order must be 'C', 'F' or 'A' for reshaping, not {order!r}")
+    return order in ("F", "f") or (order in ("A", "a") and flags_of(a).fnc)
+
+
+def in_order(a: Any, order: Any) -> Any:
+    """A view whose elements, read in C order, are those of `a` in this order."""
+    if order in ("K", "k"):
+        return (
+            transpose(a, iterated(dict(enumerate(a.shape)), [(range(a.ndim), a.shape, strides_of(a))])) if a.ndim else a
+        )
+    return a.T if _in_fortran_order(a, order) else a
 
 
 @implements(np.reshape)
@@ -258,10 +262,8 @@ def reshape(a: Any, shape: Any, order: Any = "C", *, copy: bool | None = None) -
 
 @implements(np.ravel)
 def ravel(a: Any, order: Any = "C") -> Any:
-    a = as_array(a)
-    a = a.T if _in_fortran_order(a, order) else a
-    scattered = getattr(a, "_origin", None) is not None and not _with_numpys_strides(a).flags.c_contiguous
-    return reshape(a, -1, copy=scattered or None)
+    a = in_order(as_array(a), order)
+    return reshape(a, -1, copy=getattr(a, "_strides", None) is not None or None)
 
 
 @implements(np.squeeze)

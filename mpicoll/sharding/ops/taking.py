@@ -11,7 +11,7 @@ from mpicoll.errors import ArgumentIndexError, ArgumentTypeError, ArgumentValueE
 from mpicoll.payloads.devices import namespace
 from mpicoll.reduction.types import kind
 from mpicoll.sharding.layout import Spec
-from mpicoll.sharding.ops.elementwise import aligned, common_shape, deliver, summed_to, zeros_like
+from mpicoll.sharding.ops.elementwise import aligned, common_shape, deliver, read_only_view, summed_to, zeros_like
 from mpicoll.sharding.ops.reduction_rules import identity
 from mpicoll.sharding.ops.shapes import as_axis, moveaxis, ravel
 from mpicoll.sharding.rule import Factors, Operand, Overwrite, Place, Rule, as_array, implements
@@ -140,13 +140,21 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     return Take(0)(arr, *others[:axis], indices, *others[axis + 1 :])
 
 
+@dataclass(frozen=True)
+class Diagonal(Rule):
+    """Of the last two dimensions. It is `Take` with its indices filled in, so that a view can make it again."""
+
+    offset: int
+
+    def __call__(self, *operands: Any) -> Any:
+        (x,) = operands
+        rows = np.arange(max(-self.offset, 0), min(x.shape[-2], x.shape[-1] - self.offset))
+        return Take(x.ndim - 2)(x, rows, rows + self.offset)
+
+
 @implements(np.diagonal)
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
-    a = moveaxis(a, (axis1, axis2), (-2, -1))
-    rows = np.arange(max(-offset, 0), min(a.shape[-2], a.shape[-1] - offset))
-    copy = Take(a.ndim - 2)(a, rows, rows + offset)
-    copy._writable = False  # as NumPy's view is
-    return copy
+    return read_only_view(moveaxis(a, (axis1, axis2), (-2, -1)), Diagonal(offset))
 
 
 @implements(np.trace)
