@@ -32,14 +32,18 @@ def copy(node: Any, source: int, target: int, length: int) -> None:
 
 
 @compiled
-def deliver(node: Any, job: Any, source: int, target: int, length: int) -> None:
-    """Copy to an output. One too large for the caches is written past them, which saves reading it first."""
+def deliver(node: Any, job: Any, source: int, target: int, length: int, upcoming: int) -> None:
+    """Copy to an output. One too large for the caches is written past them, which saves reading it first.
+
+    Meanwhile as many bytes are fetched from `upcoming`, so that main memory is read and written at once.
+    """
     if not job.streams or source == target:
         copy(node, source, target, length)
         return
     done = min(-target & (_LINE - 1), length)
     vector_copy(node, source, target, done)
     while done + _LINE <= length:
+        raw.prefetch(upcoming + done)
         raw.stream_line(source + done, target + done)
         done += _LINE
     vector_copy(node, source + done, target + done, length - done)

@@ -9,6 +9,7 @@ from mpicoll.native.intrinsics import compiled
 from mpicoll.native.layout import AGREED, IN_OUTPUTS, IN_PLACE, MOVE, READ, SLICED, WHOLE
 
 _BYTES_WORTH_THE_GIL = 1 << 16
+_READ_AHEAD = 4096
 _READ_BYTES = READ.itemsize
 read_at = raw.record_at(READ)
 
@@ -83,13 +84,14 @@ def _reduce_sliced(node: Any, job: Any, source: int, output: int) -> int:
             raw.store(targets + 8, own)
             raw.call_kernel(job.kernel, node.addresses, count)
             if job.shares and job.streams:
-                deliver(node, job, place, own, count * job.output_size)
+                deliver(node, job, place, own, count * job.output_size, source + (start + job.piece) * job.source_size)
         if job.collects and index > 0:
             for peer in range(node.size):
                 if peer != rank:
                     start, count = _piece_of(job, peer, index - 1)
                     place = _result_place(node, job, peer, node.step - 1)
-                    deliver(node, job, place, output + start * job.output_size, count * job.output_size)
+                    upcoming = source + (start + 2 * job.piece) * job.source_size
+                    deliver(node, job, place, output + start * job.output_size, count * job.output_size, upcoming)
     return AGREED
 
 
@@ -134,7 +136,8 @@ def _reduce_in_place(node: Any, job: Any, output: int) -> int:
         raw.call_kernel(job.kernel, node.addresses, count)
         for entry in range(job.sources, job.entries):
             target = (raw.load(job.table + 8 * entry) or output) + start * job.output_size
-            deliver(node, job, job.buffers, target, count * job.output_size)
+            upcoming = raw.load(job.table + 8 * (entry - job.sources)) + (start + job.piece) * job.source_size
+            deliver(node, job, job.buffers, target, count * job.output_size, upcoming)
     raw.finish_streaming()
     return meet(node, job.digest)
 
@@ -157,12 +160,22 @@ def _move(node: Any, job: Any, source: int, output: int) -> int:
             return outcome
         # This rank's own part goes in step with the rest, while it is still in the cache.
         own = job.own_bytes - low if index == job.steps - 1 else min(job.piece, job.own_bytes - low)
-        deliver(node, job, source + job.own_from + low, output + job.own_to + low, own)
+        kept = source + job.own_from + low
+        deliver(node, job, kept, output + job.own_to + low, own, kept + _READ_AHEAD)
+        upcoming = job.window_start + low + job.piece
+        upcoming += source - job.source_bytes if upcoming >= job.source_bytes else source
         for entry in range(job.entries):
             read = read_at(job.table + entry * _READ_BYTES)
             start, stop = max(read.start, low), min(read.start + read.length, low + job.piece)
             place = _buffer(node, job, read.peer, node.step) + start - low
-            deliver(node, job, place, output + read.target + start - read.start, stop - start)
+            deliver(
+                node,
+                job,
+                place,
+                output + read.target + start - read.start,
+                stop - start,
+                upcoming if length > 0 else place,
+            )
     return AGREED
 
 
@@ -174,7 +187,7 @@ def _move_in_place(node: Any, job: Any, output: int) -> int:
         return outcome
     for entry in range(job.entries):
         read = read_at(job.table + entry * _READ_BYTES)
-        deliver(node, job, read.start, output + read.target, read.length)
+        deliver(node, job, read.start, output + read.target, read.length, read.start + _READ_AHEAD)
     return meet(node, job.digest)
 
 

@@ -97,6 +97,12 @@ def _stream_line(builder: ir.IRBuilder, source: ir.Value, target: ir.Value) -> N
     stored.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
 
+def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    for_reading, into_level_two, data = map(ir.IntType(32), (0, 2, 1))
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_level_two, data)
+
+
 def _finish_streaming(builder: ir.IRBuilder) -> None:
     _call(builder, "llvm.x86.sse.sfence", ir.VoidType()) if _IS_X86 else builder.fence("seq_cst")
 
@@ -105,6 +111,7 @@ call_kernel = _of_words(3, types.void, _call_kernel)
 string_copy = _of_words(3, types.void, _string_copy)
 stream_line = _of_words(2, types.void, _stream_line)  # 64 bytes, to an aligned target, bypassing the caches
 finish_streaming = _of_words(0, types.void, _finish_streaming)  # a release store does not order streamed lines
+prefetch = _of_words(1, types.void, _prefetch)  # harmless at any address
 relax = _of_words(0, types.void, _relax)
 yield_core = foreign("sched_yield", 0, returns=False)
 

@@ -23,6 +23,7 @@ _IN_OUTPUTS_BYTES = 64 << 10  # the least for which saving copies pays for the w
 # While a buffer is in its owner's cache, reading it from another core takes it away, and the owner pays to get it back.
 # Sending a copy is then quicker. Past this size the buffer is in main memory anyway.
 _UNCACHED_BYTES = 16 << 20
+_UNCACHED_MOVE_BYTES = 36 << 20  # a string copy already skips reading its target, so bypassing the caches pays later
 
 Fields = dict[str, Any]
 
@@ -69,7 +70,7 @@ def node_job(node: Node, task: Task, digest: int) -> NodeJob | None:
         "buffer_bytes": node.buffer_bytes,
     }
     widest = task.widest * task.itemsize(Form.RAW)
-    fields["streams"] = fields["output_bytes"] >= _UNCACHED_BYTES
+    fields["streams"] = fields["output_bytes"] >= (_UNCACHED_BYTES if task.combiner else _UNCACHED_MOVE_BYTES)
     in_place = task.shared_sources is not None and widest >= _UNCACHED_BYTES
     if task.combiner is None:
         fields |= _move_in_place(node, task) if in_place else _move(node, task)

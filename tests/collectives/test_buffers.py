@@ -57,7 +57,8 @@ def test_shared_buffers_on_all_ranks_or_only_some(each_comm, collective):
 
 @pytest.mark.parametrize("collective", REDUCTIONS + MOVEMENTS)
 def test_buffers_too_large_for_the_caches(comm, collective):
-    xs = inputs(comm.size, (17 << 17) + 3, np.int64)
+    mebibytes = 37 if collective in ("broadcast", "alltoall") else 19
+    xs = inputs(comm.size, (mebibytes << 17) + 3, np.int64)
     wanted = expected(collective, xs, comm.rank)
     for empty in (np.empty, comm.empty):
         x, room = empty(xs[0].shape, np.int64), empty(1 + (0 if wanted is None else len(wanted)), np.int64)
