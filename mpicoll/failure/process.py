@@ -1,4 +1,4 @@
-"""The ends of a rank's process: an uncaught exception, an exit, a fork. The hooks do nothing until MPI is running."""
+"""The ends of a rank's process: an uncaught exception, an exit, a fork. The hooks do nothing on a lone process."""
 
 import atexit
 import gc
@@ -9,10 +9,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from types import TracebackType
+from functools import cache
+from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 from mpicoll.errors import RankError
+from mpicoll.launching.task import current_task, is_surely_a_rank
 
 _SECONDS_FOR_OUTPUT = 0.25  # for the launcher to pass on what was printed, and for waiting ranks to flush theirs
 _SECONDS_FOR_OTHERS = 1  # often every rank is failing alike, and each should get to say so
@@ -28,6 +30,28 @@ def note_exit_status(code: object) -> None:
     """Record the argument of the `SystemExit` that is ending this process, which Python shows to no exit handler."""
     global exit_status
     exit_status = 0 if code is None else code if isinstance(code, int) else 1
+
+
+class _ExitWitness:
+    """Lives as long as a `SystemExit`'s traceback. If no Python code is running when it dies, nobody caught that."""
+
+    def __init__(self, code: object) -> None:
+        self.code = code
+
+    def __del__(self, frame: Callable[[], FrameType] = sys._getframe) -> None:
+        if frame().f_back is None and threading.current_thread() is threading.main_thread():
+            note_exit_status(self.code)
+
+
+@cache
+def watch_exit_status() -> None:
+    plain_exit = sys.exit
+
+    def exit(code: Any = None, /) -> NoReturn:
+        _witness = _ExitWitness(code)
+        plain_exit(code)
+
+    sys.exit = exit
 
 
 def flush_output() -> None:
@@ -126,13 +150,8 @@ def _after_fork() -> None:
     global forked
     if not _running_mpi():
         return
-    forked, plain_exit = True, sys.exit
-
-    def exit_with_note(code: Any = None) -> NoReturn:
-        note_exit_status(code)
-        plain_exit(code)
-
-    sys.exit = exit_with_note
+    forked = True
+    watch_exit_status()
     for callback in at_fork:
         callback()
 
@@ -156,6 +175,13 @@ def watch_hard_exits() -> None:
     os._exit = exit_in_order
 
 
+def leave_early() -> None:
+    from mpicoll.launching.early_exit import leave_before_mpi
+
+    if is_surely_a_rank():
+        leave_before_mpi((exit_status or 0) % 256)
+
+
 def install_hooks() -> None:
     earlier_hook, earlier_thread_hook = sys.excepthook, threading.excepthook
 
@@ -163,6 +189,7 @@ def install_hooks() -> None:
         if not _job():
             from mpicoll.launching.early_exit import leave_before_mpi
 
+            atexit.unregister(leave_early)
             earlier_hook(kind, error, trace)
             return leave_before_mpi(1)
         try:
@@ -180,4 +207,7 @@ def install_hooks() -> None:
 
     sys.excepthook, threading.excepthook = on_exception, on_thread_exception
     atexit.register(_before_exit)
+    if (task := current_task()) and task.size > 1:
+        watch_exit_status()
+        atexit.register(leave_early)
     os.register_at_fork(after_in_child=_after_fork)

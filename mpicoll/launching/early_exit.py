@@ -1,12 +1,13 @@
 """A rank that leaves before it has started MPI. The others would wait for it in MPI_Init for ever."""
 
 import os
+import select
 import sys
 import time
 
 from mpicoll.errors import LaunchError
 from mpicoll.failure.process import flush_output, say
-from mpicoll.launching.library import import_mpi
+from mpicoll.launching.library import import_mpi, is_mpich_without_pmix
 from mpicoll.launching.segments import unlink_segments_of
 from mpicoll.launching.task import Task, current_task, pmi_socket, read_proc
 
@@ -22,8 +23,17 @@ def leave_before_mpi(status: int) -> None:
         return
     if status:
         _fail(task, status)
-    else:
+    elif _can_start_mpi():
         _leave_with_the_others(task)
+
+
+def _can_start_mpi() -> bool:
+    """Whether this process can still reach its launcher, and no other library is in charge of MPI."""
+    if b"/libmpi" in read_proc(os.getpid(), "maps"):
+        return False
+    if pmi_socket() is None:
+        return "PMIX_RANK" in os.environ and not is_mpich_without_pmix()
+    return not select.select([int(os.environ["PMI_FD"])], [], [], 0)[0]  # hung up on, once a child has used it
 
 
 def _fail(task: Task, status: int) -> None:
@@ -43,7 +53,7 @@ def _leave_with_the_others(task: Task) -> None:
         mpi = import_mpi()
     except LaunchError:
         return
-    if not mpi.Is_initialized():  # the script is in charge of starting it
+    if not mpi.Is_initialized():  # the script has turned off the start at import
         return
     world = mpi.COMM_WORLD
     told = world.Isend(b"", (world.rank + 1) % world.size, _LEAVING_TAG)

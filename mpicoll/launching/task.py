@@ -113,6 +113,11 @@ def is_child_of_rank() -> bool:
     return any(b"/mpi4py/MPI." in read_proc(pid, "maps") for pid in ancestors_in_launch())
 
 
+def is_surely_a_rank() -> bool:
+    """Before MPI starts, a process under a wrapper may be only one step of the rank's script."""
+    return current_task() is not None and (_CLAIM in os.environ or next(ancestors_in_launch(), None) is None)
+
+
 def ancestors_in_launch() -> Iterator[int]:
     """The processes between this one and its launcher, nearest first. Empty where there is no /proc."""
     pid = os.getppid()

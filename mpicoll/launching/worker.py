@@ -1,6 +1,5 @@
 """The process that `mpicoll run` starts for each rank. It runs the script as `python` would."""
 
-import atexit
 import os
 import runpy
 import sys
@@ -10,7 +9,6 @@ from urllib.parse import quote, unquote_to_bytes
 
 from mpicoll.failure import process
 from mpicoll.gpu.binding import bind_when_cupy_is_imported
-from mpicoll.launching.early_exit import leave_before_mpi
 from mpicoll.launching.startup import settle_as_rank
 from mpicoll.launching.task import current_task
 
@@ -32,14 +30,12 @@ def main() -> None:
         bind_when_cupy_is_imported()
     # Whole lines, at once: nothing sits in a buffer while the job waits, and ranks do not split each other's lines.
     sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
-    atexit.register(_leave)  # before the script's own exit handlers, so that it runs after them
     try:
         _run(arguments)
     except SystemExit as stop:
         process.note_exit_status(stop.code)
         raise
     except BaseException:
-        atexit.unregister(_leave)  # the exception hook ends the job
         _hide_own_frames()
         raise
 
@@ -62,10 +58,6 @@ def _run(arguments: list[str]) -> None:
     with open(path, "rb") as source:
         code = compile(source.read(), path, "exec")
     exec(code, vars(script))
-
-
-def _leave() -> None:
-    leave_before_mpi((process.exit_status or 0) % 256)
 
 
 def _hide_own_frames() -> None:

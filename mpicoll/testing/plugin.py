@@ -1,9 +1,12 @@
 """The `ranks` marker and the `comm` fixture. Every pytest run loads this file, so it imports the rest on demand."""
 
+import atexit
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
+
+from mpicoll.failure.process import leave_early
 
 if TYPE_CHECKING:
     from mpicoll.communicator import Communicator
@@ -22,6 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    atexit.unregister(leave_early)  # loading this plugin is no sign that the suite uses MPI
     config.addinivalue_line("markers", "ranks(*counts, timeout=None): run the test on each of these numbers of ranks")
 
 

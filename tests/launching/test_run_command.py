@@ -54,10 +54,8 @@ def test_traceback_starts_in_the_script(job):
     assert "worker.py" not in done.stderr and "runpy" not in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("leave", "plain", "status"),
-    [("sys.exit(5)", False, 5), ("sys.exit(0)", False, 1), ("1 / 0", False, 1), ("1 / 0", True, 1)],
-)
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize(("leave", "status"), [("sys.exit(5)", 5), ("sys.exit(0)", 1), ("1 / 0", 1)])
 def test_rank_that_leaves_before_starting_mpi_ends_the_job(job, leave, plain, status):
     source = f"""
         import os, sys
@@ -69,6 +67,28 @@ def test_rank_that_leaves_before_starting_mpi_ends_the_job(job, leave, plain, st
     done = job(source, plain=plain)
     assert (done.returncode, done.survivors) == (status, [])
     assert "rank 1 of 2 exited" in done.stderr and "before starting MPI" in done.stderr
+
+
+def test_rank_that_leaves_before_its_first_communicator_ends_the_job(job):
+    source = "import sys, mpicoll; from mpi4py import MPI; sys.exit(5) if MPI.COMM_WORLD.rank else mpicoll.world()"
+    done = job(source, plain=True)
+    assert (done.returncode, done.survivors) == (5, [])
+    assert "rank 1 of 2 exited with status 5" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import contextlib\nwith contextlib.suppress(SystemExit): sys.exit(3)",
+        "import threading; threading.Thread(target=sys.exit, args=[3]).start()",
+        "os.wait() if os.fork() else sys.exit(3)",
+        "import subprocess; subprocess.run([sys.executable, '-c', 'import mpi4py.MPI'], close_fds=False, check=True)",
+    ],
+    ids=["caught", "in a thread", "in a child", "a child uses MPI"],
+)
+def test_ranks_that_never_need_mpi_end_quietly(job, source):
+    done = job(f"import os, sys, mpicoll\n{source}", plain=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize(
