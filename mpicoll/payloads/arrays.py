@@ -69,9 +69,27 @@ def describe(array: np.ndarray, scalar: bool = False) -> ArraySpec:
     return ArraySpec(array.shape, array.dtype, scalar, dense, shared)
 
 
+def bounds(array: np.ndarray) -> tuple[int, int]:
+    """Its lowest address, and that after its highest."""
+    if not array.size:
+        return 0, 0
+    low = high = address(array)
+    for length, step in zip(array.shape, array.strides, strict=True):
+        low, high = low + min(0, (length - 1) * step), high + max(0, (length - 1) * step)
+    return low, high + array.itemsize
+
+
+def _may_share_memory(x: np.ndarray, out: np.ndarray) -> bool:
+    if not on_gpu(x):
+        return np.may_share_memory(x, out)
+    # CuPy's own test says no for two views that came separately by DLPack.
+    starts, ends = zip(bounds(x), bounds(out), strict=True)
+    return max(starts) < min(ends)
+
+
 def overlap(x: np.ndarray | None, out: np.ndarray | None) -> str:
     """`"none"`, `"same"` if each element of one lies exactly on that of the other, or else `"partial"`."""
-    if x is None or out is None or on_gpu(x) != on_gpu(out) or not np.may_share_memory(x, out):
+    if x is None or out is None or on_gpu(x) != on_gpu(out) or not _may_share_memory(x, out):
         return "none"
     same = x is out or (x.shape, x.strides, x.itemsize, address(x)) == (
         out.shape,

@@ -10,7 +10,7 @@ from mpicoll import native
 from mpicoll.errors import ArgumentValueError
 from mpicoll.native.tree_builtins import loaded
 from mpicoll.native.tree_layout import NEW_LEAF
-from mpicoll.payloads.devices import address
+from mpicoll.payloads import arrays
 from mpicoll.payloads.parcels import LARGE_BYTES, starts_of
 
 
@@ -26,17 +26,11 @@ def survey(items: list[Any]) -> Survey | None:
     return Survey(signature, bounds) if signature else None
 
 
-def _bounds_of(item: Any) -> tuple[int, int]:
-    if not (hasattr(item, "strides") and item.size):
-        return 0, 0
-    reaches, start = [(length - 1) * step for length, step in zip(item.shape, item.strides, strict=True)], address(item)
-    return start + sum(min(0, reach) for reach in reaches), start + sum(
-        max(0, reach) for reach in reaches
-    ) + item.itemsize
-
-
 def bounds_of(items: Sequence[Any], found: Survey | None) -> np.ndarray:
-    return found.bounds if found else np.array([_bounds_of(item) for item in items], np.int64).reshape(-1, 2)
+    if found:
+        return found.bounds
+    pairs = [arrays.bounds(item) if hasattr(item, "strides") else (0, 0) for item in items]
+    return np.array(pairs, np.int64).reshape(-1, 2)
 
 
 def endangered(sources: np.ndarray, targets: np.ndarray, alike: np.ndarray) -> list[int]:

@@ -100,7 +100,9 @@ def real_arrays_are_described():
     assert arrays.describe(x) == ((4, 6), np.float32, False, True, None, "gpu")
     assert not arrays.describe(np.moveaxis(x, 1, 0)).dense
     pairs = [(x, x[...]), (x[:2], x[2:]), (x[1:], x[:3]), (x, np.ones(3))]
-    assert [arrays.overlap(*pair) for pair in pairs] == ["same", "none", "partial", "none"]
+    imported = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(x[1].data.ptr, 24, None, 0), 0)  # as by DLPack
+    pairs.append((x, cupy.ndarray(6, np.float32, imported)))
+    assert [arrays.overlap(*pair) for pair in pairs] == ["same", "none", "partial", "none", "partial"]
     assert list(pieces([as_bytes(x[1]), as_bytes(x[2, 0])], 16)) == [
         (x.data.ptr + start, size) for start, size in [(24, 16), (40, 8), (48, 4)]
     ]
