@@ -18,7 +18,7 @@ from mpicoll.payloads.devices import GPU, namespace_for, on_gpu
 
 _IN_MAIN_MEMORY = (1, 3)  # DLPack's plain and pinned host memory
 _ON_GPU = (2, 13)  # and its CUDA and managed memory
-_borrowed: dict[int, Any] = {}  # by thread, the stream on which its call works on another library's GPU array
+_borrowers: set[int] = set()  # the threads whose calls are working on another library's GPU array
 
 
 @lru_cache(maxsize=256)
@@ -65,15 +65,16 @@ def _to_cupy(value: Any, library: str, written: bool) -> Any:
         if written and (value.is_conj() or value.is_neg()):
             raise ValueError("it is a lazy conjugate or negation")
         value = value.detach().resolve_conj().resolve_neg()
-    cupy = namespace_for(GPU)
-    _borrowed[threading.get_ident()] = cupy.cuda.get_current_stream()
-    return cupy.from_dlpack(value)
+    array = namespace_for(GPU).from_dlpack(value)
+    _borrowers.add(threading.get_ident())
+    return array
 
 
 def hand_back() -> None:
     """Ends a call. Nothing makes another library's stream wait for our last writes to its arrays, so the host does."""
-    if _borrowed and (stream := _borrowed.pop(threading.get_ident(), None)):
-        stream.synchronize()
+    if _borrowers and threading.get_ident() in _borrowers:
+        _borrowers.remove(threading.get_ident())
+        namespace_for(GPU).cuda.get_current_stream().synchronize()
 
 
 def _from_torch(tensor: Any, written: bool) -> np.ndarray:

@@ -131,6 +131,7 @@ def test_another_librarys_arrays_come_back_as_its_own_and_on_its_stream(comm, cu
     check(comm.allgather(x(), axis=1, out=other.tensor(np.zeros((4, 6), np.float32))), np.concatenate(xs, 1))
     check(comm.allreduce([x()], out=[x()])[0], xs[0] + xs[1])
     check(comm.sendrecv(x(), peer, peer, out=x()), xs[peer])
+    check(comm.allreduce(x(), lambda left, right: right, out=x()), xs[1])
     check(mc.reduce_axis(x(), "sum", 0, out=other.tensor(np.zeros(3, np.float32))), xs[comm.rank].sum(0))
 
 
