@@ -17,6 +17,7 @@ _Item = TypeVar("_Item")
 
 GROUP = 16  # the most values that one `start` may be given, unless it is `Certified`'s
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_HUGE = 2.0**1022  # two sums of about this size still add up to a finite one
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,6 @@ class Compensated(Accumulator):
         return super().finish((np.where(np.isfinite(low), high + low, high),), count)
 
 
-@dataclass(frozen=True)
 class Certified(Accumulator):
     """A sum in two `float64`s, and a bound on what they have lost.
 
@@ -90,7 +90,6 @@ class Certified(Accumulator):
     is a NaN that it gives nowhere else, and the element must be summed again in digits.
     """
 
-    huge: float  # a sum of terms below this cannot overflow
     fields = 3
 
     def terms(self, value: Any) -> list[Any]:
@@ -105,11 +104,8 @@ class Certified(Accumulator):
         """A second pass wins back what was lost beside terms that then cancelled. It needs a finite sum."""
         terms = [term for value in values for term in self.terms(value)]
         zero = doubt = np.full_like(terms[0], 0)
-        if self.reduction.source == FLOAT64:
-            # With huge terms left out nothing overflows, so an infinite sum is always the true answer.
-            for index, term in enumerate(terms):
-                huge = (np.abs(term) >= self.huge) & np.isfinite(term)
-                terms[index], doubt = np.where(huge, 0, term), np.where(huge, np.inf, doubt)
+        for index, term in enumerate(terms):
+            terms[index], doubt = self._unless_huge(term, doubt, _HUGE / len(terms))
         if len(terms) == 1:
             return terms[0], zero, doubt
         for _ in range(passes):
@@ -124,7 +120,15 @@ class Certified(Accumulator):
         high, error = two_sum(left[0], right[0])
         low, lost = two_sum(right[1], error)
         low, also_lost = two_sum(left[1], low)
-        return high, low, left[2] + (right[2] + (np.abs(lost) + np.abs(also_lost)))
+        high, doubt = self._unless_huge(high, left[2] + (right[2] + (np.abs(lost) + np.abs(also_lost))), _HUGE)
+        return high, low, doubt
+
+    def _unless_huge(self, value: Any, doubt: Any, limit: float) -> tuple[Any, Any]:
+        """With huge values left out nothing overflows, so an infinite sum is always the true answer."""
+        if self.reduction.source != FLOAT64:
+            return value, doubt
+        huge = (np.abs(value) >= limit) & np.isfinite(value)
+        return np.where(huge, 0, value), np.where(huge, np.inf, doubt)
 
     def finish(self, state: State, count: Any) -> Any:
         high, low = two_sum(state[0], state[1])

@@ -155,7 +155,7 @@ def _fill_for(
     """What fills the result, and its workspace in bytes. `out_strides` has an entry for each axis of the input."""
     real, kept_shape = exact.by_parts(reduction), tuple(n for axis, n in enumerate(shape) if axis not in axes)
     count = math.prod(shape[axis] for axis in axes)
-    accumulator = exact.certified(real, count) if is_exact else accumulator_for(real, count)
+    accumulator = exact.certified(real) if is_exact else accumulator_for(real, count)
 
     compiled = None
     if not native.why_unavailable() and kind(real.source) in "biuf":

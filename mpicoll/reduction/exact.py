@@ -52,9 +52,8 @@ def parts_of(array: np.ndarray) -> np.ndarray:
     return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
 
 
-def certified(reduction: Reduction, most: int = 1 << 63) -> Certified:
-    """For a sum of at most so many values."""
-    return Certified(by_parts(reduction), FLOAT64, FLOAT64, 2.0**1000 if most <= 1 << 23 else 2.0**960)
+def certified(reduction: Reduction) -> Certified:
+    return Certified(by_parts(reduction), FLOAT64, FLOAT64)
 
 
 def exact_partial(x: np.ndarray, reduction: Reduction, axes: tuple[int, ...]) -> np.ndarray:

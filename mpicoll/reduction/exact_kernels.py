@@ -20,7 +20,6 @@ from mpicoll.reduction.kernels import Kernel, as_kernel
 from mpicoll.reduction.types import Form, Reduction, kind
 
 _FIELDS, _WIDTH = Certified.fields, 16
-_MOST_RANKS = 1 << 23
 _STATE = np.dtype((FLOAT64, _FIELDS))
 
 
@@ -46,13 +45,13 @@ class ExactCombiner(NamedTuple):
 
     def address(self, sources: tuple[Form, ...], targets: tuple[Form, ...]) -> int | None:
         divisor = self.inputs if self.reduction.op.averages else 1
-        accumulator = exact.certified(self.reduction, _MOST_RANKS)
+        accumulator = exact.certified(self.reduction)
         return None if native.why_unavailable() else _compile(accumulator, self.parts, divisor, sources, targets)
 
     def _combine_in_numpy(
         self, sources: tuple[Form, ...], targets: tuple[Form, ...], buffers: Sequence[np.ndarray], count: int
     ) -> None:
-        accumulator = exact.certified(self.reduction, _MOST_RANKS)
+        accumulator = exact.certified(self.reduction)
         arrays = [
             buffer.view(FLOAT64).reshape(-1, _FIELDS) if form is Form.PARTIAL else buffer.view(dtype)
             for form, buffer in zip(sources + targets, buffers, strict=True)

@@ -121,3 +121,12 @@ def test_the_sum_of_two_halves_is_not_rounded_twice(dtype):
     xs[:, 0] = -0.0
     combiner.kernel((Form.RAW, Form.RAW), (Form.FINAL,))([array.view("u1") for array in (*xs, out)], len(out))
     assert out.tobytes() == mc.reduce_axis(xs, axis=0, exact=True).tobytes()
+
+
+def test_huge_values_are_left_in_doubt_only_where_a_sum_could_overflow():
+    combiner = ExactCombiner(reduction_for(OPS["sum"], np.dtype("f8")), 32)
+    xs, state, out = np.tile([1.1e304, 1e307, -1e307], (32, 1)), np.zeros((3, 3)), np.empty(3)
+    for x in xs:
+        buffers = [array.reshape(-1).view("u1") for array in (state, x, state, out)]
+        combiner.kernel((Form.PARTIAL, Form.RAW), (Form.PARTIAL, Form.FINAL))(buffers, 3)
+    assert out[0] == 32 * 1.1e304 and out.view("i8")[1:].tolist() == [-1, -1]
