@@ -4,9 +4,9 @@ import contextvars
 import copy
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from queue import SimpleQueue
 from time import monotonic
@@ -52,15 +52,27 @@ def _wait(done_within: Callable[[float], object], timeout: float | None = None) 
         guard.raise_if_guard_failed(None)
 
 
+@contextmanager
+def _moved_to(device: Any, stream: Any) -> Iterator[None]:
+    """The thread stays on the device. Going back to GPU 0, as `with device` does, would start a context there."""
+    if type(device)() != device:
+        device.use()
+    with stream:
+        yield
+
+
 def _cuda_state() -> list[AbstractContextManager[Any]]:
     """The caller's current device and stream, which belong to its thread."""
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
-    try:
-        state = [cupy.cuda.Device(), cupy.cuda.get_current_stream()] if cupy else []
-    except RuntimeError:  # CuPy is imported, but there is no GPU
-        return []
-    if state and state[1].ptr == _PER_THREAD_STREAM:
-        raise Error("submit cannot hand CUDA's per-thread default stream to another thread: use a cupy.cuda.Stream")
+    state: list[AbstractContextManager[Any]] = []
+    if cupy:
+        try:
+            device, stream = cupy.cuda.Device(), cupy.cuda.get_current_stream()
+        except RuntimeError:  # CuPy is imported, but there is no GPU
+            return []
+        if stream.ptr == _PER_THREAD_STREAM:
+            raise Error("submit cannot hand CUDA's per-thread default stream to another thread: use a cupy.cuda.Stream")
+        state.append(_moved_to(device, stream))
     if torch and torch.cuda.is_initialized():
         state += [torch.cuda.device(torch.cuda.current_device()), torch.cuda.stream(torch.cuda.current_stream())]
     return state

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent import futures
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +29,7 @@ TYPES = {
 }
 OPS: dict[Any, str] = {np.add: "NCCL_SUM", np.multiply: "NCCL_PROD", np.minimum: "NCCL_MIN", np.maximum: "NCCL_MAX"}
 
-_open: set[Any] = set()  # keeps garbage collection from destroying a communicator that a peer is still using
+_SECONDS_TO_ABORT_TOGETHER, _SECONDS_TO_ABORT_ALONE = 30.0, 1.0
 
 
 def _gives_our_result(combiner: GpuCombiner) -> bool:
@@ -64,29 +65,43 @@ class NcclWire(GpuWire):
             raise Obstacle("CuPy cannot load NCCL")
         self.greeting = self._nccl.get_unique_id() if group.rank == 0 else None
 
-    def connect(self, greetings: list[Any]) -> None:
-        """In a thread, because NCCL waits for ever for a rank on which it has failed."""
-        joined: Future[Any] = Future()
+    def _in_thread(self, call: Callable[[], Any]) -> futures.Future[Any]:
+        """For a call that may wait for ever for a rank that has failed."""
+        outcome: futures.Future[Any] = futures.Future()
 
-        def join() -> None:
+        def run() -> None:
             try:
                 cupy.cuda.Device(self.device).use()
-                joined.set_result(self._nccl.NcclCommunicator(self.group.size, greetings[0], self.group.rank))
+                outcome.set_result(call())
             except Exception as error:
-                joined.set_exception(error)
+                outcome.set_exception(error)
 
-        threading.Thread(target=join, daemon=True).start()
+        threading.Thread(target=run, daemon=True).start()
+        return outcome
+
+    def connect(self, greetings: list[Any]) -> None:
+        def join() -> Any:
+            comm = self._nccl.NcclCommunicator(self.group.size, greetings[0], self.group.rank)
+            # CuPy destroys a communicator that is freed, even at exit. That waits for all peers to destroy theirs, and
+            # they may free several in another order.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(comm))
+            return comm
+
+        joined = self._in_thread(join)
         self.wait(None for _ in iter(joined.done, True))
         self._comm = joined.result()
-        _open.add(self._comm)
+
+    def _abort(self, patience: float) -> None:
+        """It ends kernels that wait for a peer at once, but may free memory only when the node's other ranks do."""
+        comm, self._comm = self._comm, None
+        if comm:
+            futures.wait([self._in_thread(comm.abort)], patience)
 
     def close(self) -> None:
-        if self._comm in _open:
-            _open.remove(self._comm)
-            self._comm.abort()  # `destroy` can wait for peers, which may have aborted theirs
+        self._abort(_SECONDS_TO_ABORT_TOGETHER)  # `destroy` can wait for peers that have already aborted
 
     def _abandon(self) -> None:
-        self.close()  # which ends kernels that are waiting for a peer
+        self._abort(_SECONDS_TO_ABORT_ALONE)
         super()._abandon()
 
     def _until_stream_is_here(self) -> Waiting:

@@ -8,6 +8,7 @@ import numpy as np
 
 from mpicoll.gpu.runtime import kernel_from
 from mpicoll.gpu.source import PRELUDE, Code, c_type
+from mpicoll.payloads.devices import require_current_gpu
 from mpicoll.reduction.ops import OPS
 from mpicoll.reduction.types import reduction_for
 
@@ -48,7 +49,7 @@ def add_rows(values: Any, places: np.ndarray) -> Any:
     totals = cupy.empty((len(starts) - 1, *values.shape[1:]), values.dtype)
     if totals.size:
         index = (cupy.asarray(part, np.int64) for part in (np.argsort(places, kind="stable"), starts))
-        buffers = [cupy.ascontiguousarray(values), *index, totals]
+        buffers = [cupy.ascontiguousarray(require_current_gpu(values)), *index, totals]
         numbers = [totals.size // len(totals), totals.size]
         kernel_from(rows_source(values.dtype))(totals.size, [*(buffer.data.ptr for buffer in buffers), *numbers])
     return totals

@@ -1,5 +1,6 @@
 """Which transport is taken, and what happens when one does not work."""
 
+import threading
 import time
 
 import numpy as np
@@ -156,6 +157,9 @@ def test_an_array_or_a_communicator_on_another_gpu_is_refused(comm, gpus):
     with gpus.cuda.Device(5 if comm.rank else 0):
         with pytest.raises(ValueError, match="on rank 1: the array is on GPU 1, but the current GPU is 5"):
             comm.allreduce(x)
+        if comm.rank:
+            with pytest.raises(ValueError, match="the array is on GPU 1"):
+                mc.SparseRows(x, range(5), 5).coalesce()
         with pytest.raises(ValueError, match="on rank 1: this communicator works on GPU 1, but the current GPU is 5"):
             total(comm, gpus)
         with comm.split(0) as other:
@@ -218,7 +222,22 @@ def test_closed_communicators_give_back_their_memory(comm, stand_in, monkeypatch
 
 
 @pytest.mark.ranks(2)
-def test_a_type_with_no_gpu_kernel_is_reduced_on_the_host(comm, stand_in):
-    x = stand_in.empty(3, "m8[s]")
-    x.set(np.array([1, 2, 3], "m8[s]"))
-    np.testing.assert_array_equal(comm.allreduce(x).get(), np.array([2, 4, 6], "m8[s]"))
+def test_a_view_of_a_type_that_cupy_cannot_make_is_reduced_on_the_host(comm, cupy):
+    x = cupy.asarray(np.int64([1, 2, 3])).view("m8[s]")
+    with pytest.raises(ValueError, match="Unsupported dtype"):
+        comm.allreduce(x)
+    np.testing.assert_array_equal(comm.allreduce(x, out=x).get(), np.array([2, 4, 6], "m8[s]"))
+
+
+@pytest.mark.ranks(2)
+def test_a_failure_is_raised_even_if_nccl_waits_for_peers_to_abort(comm, gpus, monkeypatch):
+    from cupy.cuda import nccl
+
+    x, released, abort = total(comm, gpus), threading.Event(), nccl.NcclCommunicator.abort
+    monkeypatch.setattr(nccl.NcclCommunicator, "abort", lambda self: (abort(self), released.wait()))
+    monkeypatch.setattr("mpicoll.gpu.nccl._SECONDS_TO_ABORT_ALONE", 0.05)
+    monkeypatch.setattr(gpus._device.Machine, "status", 700 if comm.rank == 1 else 0)
+    with pytest.raises(RuntimeError if comm.rank == 1 else mc.RankError, match="cudaError 700"):
+        comm.allreduce(x)
+        comm.barrier()
+    released.set()

@@ -76,3 +76,11 @@ def test_the_per_thread_default_stream_is_not_handed_to_another_thread(comm, sta
     stream.ptr = 2
     with stream, pytest.raises(mc.Error, match="per-thread default stream"):
         comm.submit(comm.barrier)
+
+
+@pytest.mark.ranks(2)
+def test_a_submitted_call_starts_no_context_on_another_gpu(comm, stand_in):
+    stand_in._device.Machine.contexts.clear()
+    stand_in.cuda.Device(1 + comm.rank).use()
+    comm.submit(comm.allreduce, stand_in.ones(3)).result()
+    assert stand_in._device.Machine.contexts == {1 + comm.rank}

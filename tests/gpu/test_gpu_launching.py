@@ -61,6 +61,18 @@ def test_cpu_users_never_import_cupy(job):
     assert done.returncode == 0, done.stderr
 
 
+def test_exit_does_not_destroy_nccl_communicators(job):
+    source = """
+        import cupy
+        import mpicoll as mc
+        for comm in (mc.world(), mc.world().split(0)):
+            comm.allreduce(cupy.ones(3))
+            assert comm.gpu_transport == "nccl"
+    """
+    done = job(source, env=WITH_STAND_IN)
+    assert done.returncode == 0 and "ncclCommDestroy" not in done.stderr, done.stderr
+
+
 def test_a_receiver_without_cupy_is_an_error_on_all_ranks(job):
     source = """
         import sys

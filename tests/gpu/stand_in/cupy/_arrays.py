@@ -16,7 +16,7 @@ class ndarray(NDArrayOperatorsMixin):
 
     def __init__(self, shape, dtype=float, memptr=None):
         shape, dtype = tuple(np.atleast_1d(shape).astype(int).tolist()), np.dtype(dtype)
-        if dtype.hasobject:
+        if dtype.hasobject or not (memptr or dtype.name in _KERNEL_TYPES or dtype.type is np.void):
             raise ValueError(f"Unsupported dtype {dtype}")
         memptr = memptr or MemoryPointer(Pooled(int(np.prod(shape)) * dtype.itemsize), 0)
         self._memory = memptr.mem
@@ -229,7 +229,6 @@ FUNCTIONS = {
     "empty_like": lambda a, dtype=None: ndarray(a.shape, a.dtype if dtype is None else dtype),
     "asnumpy": lambda a: a.get() if isinstance(a, ndarray) else np.asarray(a),
     "ascontiguousarray": lambda a, dtype=None: asarray(a, dtype, "C"),
-    "may_share_memory": lambda a, b: np.may_share_memory(a._cells, b._cells),
     "copyto": _through(_write, np.copyto),
 }
 for _way, _names in {

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import deque
 from types import GeneratorType
+from typing import ClassVar
 
 import numpy as np
 
@@ -21,6 +22,7 @@ class Machine:
     devices = int(os.environ.get("STAND_IN_DEVICES", "8"))
     largest_allocation = 1 << 34
     status = 0  # as after a kernel's fault, if it is not 0
+    contexts: ClassVar[set] = set()  # the devices that some thread has set, each of which starts a context
 
 
 class _Current(threading.local):
@@ -56,14 +58,15 @@ class Device:
         if not 0 <= self.id < Machine.devices:
             raise CUDARuntimeError(101)
         _current.device, _current.context = self.id, 1
+        Machine.contexts.add(self.id)
         return self
 
     def __enter__(self):
         self._before = _current.device
-        return self.use()
+        return self if self.id == self._before else self.use()
 
     def __exit__(self, *exception):
-        _current.device = self._before
+        Device(self._before).use()
 
     def synchronize(self):
         for stream in list(_streams.values()):

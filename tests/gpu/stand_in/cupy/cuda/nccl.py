@@ -74,6 +74,10 @@ class NcclCommunicator:
         if all((self._folder / f"left{rank}").exists() for rank in range(self._size)):
             shutil.rmtree(self._folder, ignore_errors=True)
 
+    def __del__(self, write=os.write):
+        if not self._aborted:
+            write(2, b"ncclCommDestroy, which can wait for ever for its peers\n")
+
     def check_async_error(self):
         assert not self._aborted
 
