@@ -168,7 +168,15 @@ class ShardedArray(ArrayBase):
         if isinstance(mask, Operand) and not isinstance(mask, ShardedArray):
             return super()._selected(mask)
         shape = (mask.size, *self.shape[mask.ndim :])
-        rows = Reshape(shape)(self)
+        self._refresh()
+        # Flattening would undo the cuts of inner dimensions, so they pass to the first that can take them.
+        cuts, outer = list(self.layout.axes), next((dim for dim in range(mask.ndim) if self.shape[dim] > 1), 0)
+        spread = self
+        if any(cuts[outer + 1 : mask.ndim]):
+            cuts[: mask.ndim] = [sum(cuts[: mask.ndim], ()) if dim == outer else () for dim in range(mask.ndim)]
+            spread = moved(self, self._spec.with_layout(Layout(self.mesh, cuts)))
+            mask = moved(mask, Spec(mask.shape, Layout(self.mesh, cuts[: mask.ndim]), bool))
+        rows = Reshape(shape)(spread)
         rows = moved(rows, _finished(rows._spec))
         mesh, axes = self.mesh, rows.layout.axes
         marks = Spec(mask.size, Layout(mesh, axes[:1], bounds=rows.layout.bounds[:1]), bool)

@@ -95,7 +95,8 @@ class Tracked(ArrayBase):
         return self._untracked().item(*index)
 
     def gather(self, root: int | None = None) -> Any:
-        return self._untracked().gather(root)
+        value = self._untracked()
+        return value.gather(root) if isinstance(value, Operand) else value.copy()
 
     def _loses_gradient(self, *arguments: Any, **options: Any) -> NoReturn:
         raise ArgumentTypeError(

@@ -76,3 +76,7 @@ def test_example_matches_its_one_process_form(command, name):
     example = Path(__file__).parents[2] / "examples" / f"{name}.py"
     done = command(sys.executable, "-m", "mpicoll", "run", "-n", 4, example, "--steps", 20, timeout=60)
     assert done.returncode == 0 and "One process with NumPy gets the same" in done.stdout, done.stderr
+
+
+def test_a_mask_made_from_a_plain_argument():
+    assert mc.grad(lambda x: (x[x > 0] ** 2).sum())(np.array([-1.0, 3])).tolist() == [0, 6]

@@ -145,3 +145,18 @@ def test_dropped_meshes_let_their_communicators_go(comm):
     gc.collect()
     assert sum(part() is not None for part in alive) <= 17
     assert all(comm.mesh(x=2) is comm.mesh(x=2) for _ in range(1500))
+
+
+@pytest.mark.ranks(4)
+def test_ops_that_read_an_array_as_flat_do_not_gather_its_columns(comm):
+    data = np.random.default_rng(0).random((40, 40))
+    a = mc.shard(data, comm.mesh(x=4), (None, "x"))
+    for op, most in [
+        (lambda a: np.roll(a, 41), 0.2),
+        (lambda a: a.take([5, -1, 77]), 0.1),
+        (lambda a: np.einsum("ii", a), 0.1),
+        (lambda a: np.vdot(a, data.ravel()), 0.1),
+        (lambda a: a[a > 0.5], 0.9),
+    ]:
+        assert_matches(op(a), op(data), close=True)
+        assert bytes_sent(comm, lambda op=op: op(a)) < most * data.nbytes

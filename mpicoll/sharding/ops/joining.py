@@ -212,10 +212,24 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     return Repeat(counts[0] if len(counts) == 1 else counts, as_axis(axis or 0, a))(a)
 
 
+def _roll_through(a: Any, shift: int, dim: int) -> Any:
+    """Rolls dimensions 0 to `dim` as if they were one. Flattening them would undo the cuts of the inner ones."""
+    if dim < 0:
+        return a
+    rows, step = divmod(shift, a.shape[dim])
+    if not step:
+        return _roll_through(a, rows, dim - 1)
+    wrapping, staying = along(a, dim, -step, None), along(a, dim, 0, -step)
+    return Concatenate(dim, keep_lengths=True)(
+        _roll_through(wrapping, rows + 1, dim - 1), _roll_through(staying, rows, dim - 1)
+    )
+
+
 @implements(np.roll)
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
-        return (roll(ravel(a), shift, 0).reshape(a.shape) if a.ndim != 1 else roll(a, shift, 0)).copy()
+        rolled = _roll_through(a, int(np.sum(_plain(shift))), a.ndim - 1) if a.size else a
+        return like(a.copy() if rolled is a else rolled, a, "C")
     shifts = [0] * a.ndim
     for step, dim in np.broadcast(_plain(shift), normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)):
         shifts[dim] += int(step)

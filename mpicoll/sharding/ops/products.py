@@ -15,7 +15,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from mpicoll.errors import ArgumentValueError
 from mpicoll.payloads.devices import namespace
 from mpicoll.sharding.layout import Spec
-from mpicoll.sharding.ops.elementwise import astype, deliver, fill, read_only_view, summed_to
+from mpicoll.sharding.ops.elementwise import astype, deliver, fill, summed_to
 from mpicoll.sharding.ops.shapes import Reshape, Transpose, moveaxis, ravel, view
 from mpicoll.sharding.rule import Factors, Place, Rule, as_array, implements
 from mpicoll.sharding.strides import like
@@ -77,12 +77,6 @@ class Einsum(Rule):
         term, x = self.terms[position], inputs[position]
         terms = [self.result, *self.terms[:position], *self.terms[position + 1 :]]
         operands = [grad, *inputs[:position], *inputs[position + 1 :]]
-        spare = (letter for letter in _LETTERS if letter not in self._order)
-        for dim, letter in enumerate(term):
-            if letter in term[:dim]:  # a diagonal's gradient is spread by an identity matrix
-                term = term[:dim] + next(spare) + term[dim + 1 :]
-                terms.append(letter + term[dim])
-                operands.append(np.eye(x.shape[dim], dtype=grad.dtype))
         found = "".join(letter for letter in term if letter in "".join(terms))
         part = Einsum(tuple(terms), found)(*operands)
         shape = tuple(part.shape[found.index(letter)] if letter in found else 1 for letter in term)
@@ -185,7 +179,10 @@ def _conjugated(x: Any) -> Any:
 @implements(np.vdot)
 def vdot(a: Any, b: Any) -> Any:
     a, b = _conjugated(as_array(a)), as_array(b)
-    return tensordot(a, b, a.ndim) if a.shape == b.shape else matmul(ravel(a), ravel(b))
+    if a.size != b.size:
+        raise ArgumentValueError(f"vdot: arrays of shapes {a.shape} and {b.shape} differ in size")
+    shape = max(a.shape, b.shape, key=len)
+    return tensordot(*(x if x.shape == shape else x.reshape(shape) for x in (a, b)), len(shape))
 
 
 @implements(np.vecdot, np.linalg.vecdot)
@@ -216,6 +213,15 @@ def einsum_rule(subscripts: str, ndims: tuple[int, ...]) -> Einsum:
     return Einsum(tuple(terms), result.replace("...", dots))
 
 
+def _without_repeats(term: str, x: Any) -> tuple[str, Any]:
+    """Takes the diagonals first, for which no rank needs more than its piece."""
+    while repeated := next((letter for letter in term if term.count(letter) > 1), None):
+        first = term.index(repeated)
+        x = np.diagonal(x, 0, first, term.index(repeated, first + 1))
+        term = term.replace(repeated, "", 2) + repeated
+    return term, x
+
+
 def _spelled(sublist: Sequence[Any]) -> str:
     return "".join("..." if number is ... else _LETTERS[number] for number in sublist)
 
@@ -234,9 +240,11 @@ def einsum(
     if dtype is not None:
         operands = [astype(x, dtype, casting=casting, copy=False) for x in operands]
     rule = einsum_rule(subscripts, tuple(x.ndim for x in operands))
+    rule._lengths([x.shape for x in operands])
+    diagonals = list(map(_without_repeats, rule.terms, operands))
+    operands = [x for _, x in diagonals]
+    rule = Einsum(tuple(term for term, _ in diagonals), rule.result)
     if len(operands) == 1 and sorted(rule.terms[0]) == sorted(rule.result):
         return deliver(view(operands[0], Transpose(tuple(map(rule.terms[0].index, rule.result)))), out)
-    if len(operands) == 1 and set(rule.terms[0]) == set(rule.result):
-        return deliver(read_only_view(operands[0], rule), out)  # a diagonal
     result = rule.laid_out(rule(*operands), operands)
     return deliver(like(result, result, order), out)

@@ -1,5 +1,6 @@
 """Indexing with arrays of integers."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -114,17 +115,25 @@ class Scatter(Overwrite):
 
 @implements(np.take)
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
-    a = ravel(a) if axis is None else as_array(a)
+    a = as_array(a)
+    unravels = axis is None and a.ndim > 1 and a.size  # since flattening would undo the cuts of inner dimensions
+    a = ravel(a) if axis is None and not unravels else a
     axis, array = as_axis(axis or 0, a), as_array(indices)
     if array.dtype.kind not in "biu" and array.size:
         raise ArgumentTypeError(f"indices must be integers, not {array.dtype}")
-    array, length = array.astype(np.intp, copy=False), a.shape[axis]
+    array, length = array.astype(np.intp, copy=False), a.size if unravels else a.shape[axis]
     if mode not in ("raise", "wrap", "clip"):
         raise ArgumentValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
     if mode != "raise" and length:
         array = as_array(array % length if mode == "wrap" else np.clip(array, 0, length - 1))
     check_indices(array, length, axis)
-    return deliver(Take(axis)(a, array), out)
+    if not unravels:
+        return deliver(Take(axis)(a, array), out)
+    # The first index is not wrapped, so that the kernel still finds a traced one that is out of range.
+    places = [as_array(array // math.prod(a.shape[dim + 1 :])) for dim in range(a.ndim)]
+    return deliver(
+        Take(0)(a, places[0], *(as_array(place % n) for place, n in zip(places[1:], a.shape[1:], strict=True))), out
+    )
 
 
 @implements(np.take_along_axis)
