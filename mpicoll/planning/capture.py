@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
-from mpicoll.errors import ArgumentTypeError
+from mpicoll.errors import ArgumentTypeError, NeedsDataError
 from mpicoll.sharding.agreement import checksum
 from mpicoll.sharding.graph import Graph, Node, Tracer, Value, flattened, trace
 from mpicoll.sharding.layout import Scalar, Spec
@@ -41,6 +41,14 @@ class _Number(Tracer):
     def _frozen(self) -> Tracer:
         return self
 
+    def _needs_data(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise NeedsDataError(
+            f"a number among the arguments (here {self._example!r}) may change from call to call, and control flow "
+            "and shapes cannot depend on data: close over it, as functools.partial does, or use NumPy's functions on it"
+        )
+
+    __bool__ = __int__ = __float__ = __complex__ = __index__ = __round__ = __array__ = __len__ = _needs_data
+
 
 def _python_operator(name: str, function: Callable[..., Any], reflected: bool = False) -> None:
     def method(self: _Number, *others: Any) -> Any:
@@ -66,8 +74,10 @@ def _spec_of(example: Any) -> Spec:
     if type(example) in NUMBERS:
         return _number(example)
     spec = example if isinstance(example, Spec) else describe(as_array(example))
-    if spec.dtype.hasobject:
-        raise ArgumentTypeError(f"an example must be an array, a number, an mc.Spec or a tree of them, not {example!r}")
+    if spec.dtype.hasobject or isinstance(example, str):
+        raise ArgumentTypeError(
+            f"an example must be an array, a number, an mc.Spec or a tree of them: close over {example!r} instead"
+        )
     return Spec(spec.shape, None, spec.dtype)
 
 
@@ -94,6 +104,7 @@ class Capture:
         traced = len(graph.nodes)
         self._copy_borrowed_results()
         self.copies = graph.nodes[traced:]
+        self.in_place = _in_place(graph, self.views)
         used = dict.fromkeys(value for node in graph.nodes for value in node.inputs)
         self.constants = [value for value in used if value.constant is not None]
 
@@ -152,3 +163,22 @@ def _views(graph: Graph) -> dict[Value, Value]:
         if node.rule.aliases(contiguous.T if node.inputs[0] in views else contiguous):
             views[node.output] = node.inputs[0]
     return views
+
+
+def _in_place(graph: Graph, views: Mapping[Value, Value]) -> set[Node]:
+    """The ops that can write into their first operand, because the plan made it and nothing reads it afterwards."""
+    owned = {node.output for node in graph.nodes if not node.rule.strided}
+    needed, found = set[Value](), set()
+
+    def need(values: Iterable[Value]) -> None:
+        for value in values:
+            needed.add(value)
+            while value in views:
+                needed.add(value := views[value])
+
+    need([*graph.outputs, *graph.written.values()])
+    for node in reversed(graph.nodes):
+        if node.rule.overwrites and node.inputs[0] in owned and node.inputs[0] not in needed:
+            found.add(node)
+        need(node.inputs)
+    return found

@@ -72,18 +72,21 @@ class Prices:
         self._sharing = max(Counter(nodes).values())  # devices on one network link
         self.move, self._span = cache(self._move), cache(self._nodes_spanned)
 
-    def compute(self, step: Step, factors: Factors, is_view: bool) -> float:
+    def compute(self, step: Step, factors: Factors, is_view: bool, in_place: bool) -> float:
         if is_view:
             return 0.0
         specs = [spec for position, spec in enumerate(step.inputs) if position not in factors.unread] + [step.output]
-        operations: float = max(piece_bytes(spec) // max(carrier(spec).itemsize, 1) for spec in specs)
+        sizes: list[float] = list(map(piece_bytes, specs))
+        if in_place:
+            sizes[0], sizes[-1] = 0, sizes[-1] * factors.changed
+        operations = max(size / max(carrier(spec).itemsize, 1) for size, spec in zip(sizes, specs, strict=True))
         if factors.operations:
             places = (factors.places(name)[0] for name in factors.names if factors.places(name))
             share = math.prod(piece_shape(step.inputs[i])[dim] / step.inputs[i].shape[dim] for i, dim in places)
             operations = factors.operations * share
         # The machine's rate is for float32. Wider numbers fill vectors sooner, and complex ones need more products.
         weight = max(step.output.dtype.itemsize / 4, 1) * (2 if step.output.dtype.kind == "c" else 1)
-        return self.machine.compute_seconds(operations * weight, sum(map(piece_bytes, specs)))
+        return self.machine.compute_seconds(operations * weight, sum(sizes))
 
     def _move(self, source: Spec, target: Spec) -> Move:
         legs = [leg for leg in route(source, target) if leg.collective != "slice"]

@@ -1,7 +1,7 @@
 """Runs a plan's actions on data."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,8 @@ class Replay:
             for action, is_stored, takes_numbers in self._ops:
                 assert action.node and action.step
                 operands = [held[value] for value in action.node.inputs]
-                result = run_step(action.step, operands if takes_numbers else list(map(as_array, operands)))
+                in_place = action.node in self._capture.in_place and _is_spare(operands[0], held, action, borrowed)
+                result = run_step(action.step, operands if takes_numbers else list(map(as_array, operands)), in_place)
                 held[action.value] = _on(device, result)
                 del operands, result  # or they would outlive their place in the plan's memory
                 for value in action.frees:
@@ -92,7 +93,9 @@ class Replay:
         if isinstance(leaf, Operand) and not isinstance(leaf, ShardedArray):
             raise ArgumentTypeError("a plan cannot be traced or differentiated: plan the outer function instead")
         if isinstance(spec, Scalar):
-            if not isinstance(leaf, (*NUMBERS, np.generic)) or not np.can_cast(type(leaf), spec.dtype, "same_kind"):
+            if getattr(leaf, "shape", None) == ():  # such as the last call's result
+                leaf = leaf.item()
+            if not isinstance(leaf, NUMBERS) or not np.can_cast(type(leaf), spec.dtype, "same_kind"):
                 raise ArgumentTypeError(
                     f"{label} must be a {type(spec.example).__name__}, as when planned, not {leaf!r}"
                 )
@@ -168,6 +171,13 @@ def _owner(x: Any) -> int:
     while getattr(base, "base", None) is not None:
         base = base.base
     return id(base)
+
+
+def _is_spare(array: ShardedArray, held: Mapping[Value, Any], action: Action, borrowed: set[int]) -> bool:
+    """Whether nothing that lives on shares its memory. A kernel may return a view where the graph expects none."""
+    owner = _owner(array)
+    others = (_owner(x) for value, x in held.items() if value not in action.frees)
+    return _is_writable(array._piece) and owner not in borrowed and owner not in others
 
 
 def _owning(array: ShardedArray, borrowed: set[int]) -> ShardedArray:

@@ -61,6 +61,8 @@ class Space:
     ) -> None:
         self.graph = graph = capture.graph
         self._views, self._prices, self._wishes, self._given = capture.views, prices, wishes, steps
+        self._in_place = capture.in_place
+        self._bases = capture.views | {node.output: node.inputs[0] for node in capture.in_place}
         self._mesh, self._end = prices.mesh, 2 * len(graph.nodes) + 1
         self._results = {*graph.outputs, *graph.written.values()}
         self._carried = {value: graph.inputs[position] for position, value in graph.written.items()} | {
@@ -93,8 +95,9 @@ class Space:
         last = {value: 2 * number for number, node in enumerate(nodes, 1) for value in node.inputs}
         last |= dict.fromkeys(self._results, self._end)
         freed = dict(last)
-        for view, base in reversed(self._views.items()):
-            freed[base] = max(freed[base], freed[view])
+        for node in reversed(nodes):
+            if base := self._bases.get(node.output):
+                freed[base] = max(freed[base], freed[node.output])
         return last, freed
 
     def _choice(self, specs: Sequence[Spec]) -> Held:
@@ -115,7 +118,7 @@ class Space:
 
     def _add_node(self, node: Node, now: int) -> None:
         steps = self._steps[node] = self._steps_for(node)
-        value, is_view = node.output, node.output in self._views
+        value, is_view = node.output, node.output in self._bases
         made = self._made[value] = self._stored[value] = self._choice([step.output for step in steps])
         if any(spec.layout.mesh != self._mesh for spec in made.specs):
             raise StrategyError(f"the function reshards to {made.specs[0].layout}, which is not on {self._mesh}")
@@ -131,7 +134,7 @@ class Space:
         for position, operand in _read(node):
             if operand in self._stored and self._stored[operand].specs[0].layout:  # a plain array is only sliced
                 needed = Held(made.choice, tuple(step.inputs[position] for step in steps))
-                last = self._freed[value] if is_view else now
+                last = self._freed[value] if is_view and position == 0 else now
                 self._link(self._stored[operand], needed, now, last, may_pad=bool(node.factors.pinned))
 
     def _steps_for(self, node: Node) -> list[Step]:
@@ -144,7 +147,7 @@ class Space:
         return self._known_steps[key]
 
     def _own_seconds(self, node: Node, step: Step) -> tuple[float, float]:
-        compute = self._prices.compute(step, node.factors, node.output in self._views)
+        compute = self._prices.compute(step, node.factors, node.output in self._views, node in self._in_place)
         return compute, sum(map(self._prices.leg, step.exchanges))
 
     def _homes(self, made: Held) -> list[Spec]:

@@ -88,7 +88,9 @@ class Agreement:
         else:
             return
         if stories := self.comm._meet(story, _describe):
-            raise _shared_error(stories) from (None if isinstance(problem, errors.Error) else problem)
+            if isinstance(problem, errors.Error):  # said once, but with the line of the user's function that caused it
+                raise _shared_error(stories).with_traceback(trace) from None
+            raise _shared_error(stories) from problem
 
 
 def _shared_error(stories: list[_Story]) -> errors.Error:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import optree
 
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
 from mpicoll.payloads.devices import namespace, on_gpu, to_host
@@ -19,7 +18,7 @@ from mpicoll.sharding.layout import Layout, Spec, as_axes
 from mpicoll.sharding.mesh import Mesh, remembered
 from mpicoll.sharding.ops.indexing import in_index_order
 from mpicoll.sharding.ops.shapes import Pin, Reshape, pin
-from mpicoll.sharding.rule import FUNCTIONS, Operand, Overwrite, Place, Rule, Step, as_array, as_operand, describe
+from mpicoll.sharding.rule import Operand, Overwrite, Place, Rule, Step, as_array, as_operand, describe
 from mpicoll.sharding.steps import natural_step
 from mpicoll.sharding.transfer import Mover, move, move_to_new_memory, movers
 
@@ -83,19 +82,13 @@ class ShardedArray(ArrayBase):
         current = self._clock is None or self._origin is None or self._seen == self._clock.time
         return not self.ndim and not self.layout.pending and current
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        """Only a finished 0-d result, which every rank has, may stand in for a NumPy scalar."""
-        return np.array(to_host(self._piece), dtype) if self._is_number() else super().__array__()
-
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if "out" in options and not isinstance(options["out"][0], Operand | None) and _only_numbers((inputs, options)):
-            return _on_numbers(getattr(ufunc, method), inputs, options)
+        is_into_plain = "out" in options and not isinstance(options["out"][0], Operand | None)
+        if is_into_plain and any(found := [isinstance(x, ShardedArray) and x._is_number() for x in inputs]):
+            # As in `plain /= a.sum()`. Every rank has that number.
+            numbers = (x._number() if is_number else x for x, is_number in zip(inputs, found, strict=True))
+            return getattr(ufunc, method)(*numbers, **options)
         return super().__array_ufunc__(ufunc, method, *inputs, **options)
-
-    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
-        if function not in FUNCTIONS and _only_numbers((arguments, options)):
-            return _on_numbers(function, arguments, options)
-        return super().__array_function__(function, types, arguments, options)
 
     def draw(self) -> str:
         """A grid of which ranks hold what."""
@@ -246,16 +239,6 @@ class ShardedArray(ArrayBase):
         return format(self._number(), form) if form else str(self)
 
 
-def _only_numbers(tree: Any) -> bool:
-    found = [leaf for leaf in optree.tree_leaves(tree) if isinstance(leaf, Operand)]
-    return bool(found) and all(isinstance(leaf, ShardedArray) and leaf._is_number() for leaf in found)
-
-
-def _on_numbers(function: Any, *arguments: Any) -> Any:
-    plain: Any = optree.tree_map(lambda leaf: leaf._number() if isinstance(leaf, Operand) else leaf, arguments)  # type: ignore[arg-type]
-    return function(*plain[0], **plain[1])
-
-
 def as_root(root: Any, mesh: Mesh) -> int:
     if not 0 <= operator.index(root) < mesh.size:
         raise ArgumentValueError(f"root must be from 0 to {mesh.size - 1}, not {root}")
@@ -363,11 +346,18 @@ def _chosen_program(step: Step, *specs: Spec) -> _Program:
     return _Program(step, specs, eager=False)
 
 
-def run_step(step: Step, operands: Sequence[Any]) -> ShardedArray:
-    """Run an op under chosen layouts, on sharded arrays, plain arrays and numbers. A view shares its input's memory."""
+def run_step(step: Step, operands: Sequence[Any], in_place: bool = False) -> ShardedArray:
+    """Run an op under chosen layouts, on sharded arrays, plain arrays and numbers.
+
+    A view shares its input's memory, and so does the result of an `Overwrite` that runs `in_place`.
+    """
     specs, pieces = _unpacked(operands)
     like = next((piece for piece in pieces if on_gpu(piece)), None)
-    return _chosen_program(step, *specs).run(pieces, like)
+    program = _chosen_program(step, *specs)
+    if not (in_place and isinstance(step.rule, Overwrite)):
+        return program.run(pieces, like)
+    step.rule.write(program.place, *program.laid_out(pieces, like))
+    return ShardedArray(pieces[0], program.output)
 
 
 def moved(array: Any, spec: Spec) -> ShardedArray:

@@ -178,7 +178,8 @@ class ArrayBase(Operand):
         return bool((self == value).any())
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        raise ArgumentTypeError(f"{self!r} does not become a NumPy array by itself: call gather() for the whole of it")
+        advice = "for the whole of it" if self.ndim else "or float() for its value"
+        raise ArgumentTypeError(f"{self!r} does not become a NumPy array by itself: call gather() {advice}")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "__call__":

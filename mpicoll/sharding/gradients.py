@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -19,6 +20,7 @@ from mpicoll.sharding.rule import Operand, Rule, as_array, as_operand, describe
 from mpicoll.sharding.strides import like
 
 _order = itertools.count()
+_copies: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()  # by the id of the original
 
 
 class _Record(NamedTuple):
@@ -112,7 +114,13 @@ def _frozen(operand: Any) -> Any:
     operand = as_operand(operand)
     if isinstance(operand, Operand):
         return operand._frozen()
-    return operand.copy() if getattr(operand, "ndim", 0) else operand
+    if type(operand) is not np.ndarray:
+        return operand.copy() if getattr(operand, "ndim", 0) else operand
+    # A loop that uses one matrix at every turn must not keep a copy for each.
+    copy = _copies.get(id(operand))
+    if copy is None or describe(copy) != describe(operand) or copy.tobytes() != operand.tobytes():
+        copy = _copies[id(operand)] = operand.copy()
+    return copy
 
 
 def vjp(fn: Callable[..., Any], *arguments: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
@@ -120,7 +128,7 @@ def vjp(fn: Callable[..., Any], *arguments: Any) -> tuple[Any, Callable[[Any], t
     level = next(levels)
     tape: list[_Record] = []
     leaves, tree = flattened(arguments)
-    values = [as_array(leaf) if not isinstance(leaf, Operand) else _frozen(leaf) for leaf in leaves]
+    values = [as_array(leaf) if not isinstance(leaf, Operand) else _frozen(as_array(leaf)) for leaf in leaves]
     sources = [_Record(next(_order)) if kind(value.dtype) == "f" else None for value in values]
     tracked = [Tracked(level, value, source, tape) for value, source in zip(values, sources, strict=True)]
     for argument, leaf in zip(tracked, leaves, strict=True):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+import numpy as np
 import optree
 
 from mpicoll.errors import ArgumentTypeError, NeedsDataError
+from mpicoll.payloads.devices import to_host
 from mpicoll.sharding.base import ArrayBase, levels
 from mpicoll.sharding.layout import Spec
 from mpicoll.sharding.rule import Factors, Operand, Rule, as_operand, describe
@@ -40,6 +43,7 @@ class Graph:
     written: dict[int, Value] = field(default_factory=dict)  # the last value of each input that was changed in place
     input_tree: Any = None  # optree's structure of the arguments, and of the result
     output_tree: Any = None
+    met: dict[Hashable, tuple[Value, Any]] = field(default_factory=dict)  # constants so far, while it is traced
 
 
 class Tracer(ArrayBase):
@@ -71,8 +75,19 @@ class Tracer(ArrayBase):
             "shapes cannot depend on data here. np.where can often stand in for an `if`"
         )
 
-    __bool__ = __int__ = __float__ = __complex__ = __index__ = __array__ = _needs_data
+    __bool__ = __int__ = __float__ = __complex__ = __index__ = __round__ = _needs_data
     item = gather = tolist = _needs_data
+    local = property(_needs_data)
+
+    def __format__(self, form: str) -> str:
+        return self._needs_data() if form else repr(self)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise NeedsDataError(
+            f"{self._spec} is being traced on shapes alone, so it cannot become, fill or index a plain array, and "
+            "control flow and shapes cannot depend on data. Pass that array as an argument, or make it with "
+            "np.zeros_like(x, shape=...) of a traced x"
+        )
 
 
 def flattened(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
@@ -85,12 +100,23 @@ def _value_of(operand: Any, graph: Graph) -> Value:
             raise ArgumentTypeError(f"{operand} belongs to another trace: pass it in as an argument")
         operand._refresh()
         return operand._value
-    operand = as_operand(operand)
-    spec = describe(operand)
-    # The function may go on to change an array that it has already used.
+    return _constant(as_operand(operand), graph)
+
+
+def _constant(operand: Any, graph: Graph) -> Value:
+    """A snapshot, since the function may go on to change the array. All uses between two changes share one."""
+    key: Any
     if isinstance(operand, Operand):
-        return Value(spec, operand._frozen())  # type: ignore[attr-defined]
-    return Value(spec, operand.copy() if hasattr(operand, "copy") else operand)
+        frozen = operand._frozen()
+        # Keeping the operand keeps its id its own.
+        key = (id(operand), operand._clock.time) if operand._level == 0 else object()
+        return graph.met.setdefault(key, (Value(frozen._spec, frozen), operand))[0]
+    if not hasattr(operand, "copy") or isinstance(operand, np.generic):
+        return Value(describe(operand), operand)
+    key = type(operand), describe(operand), hashlib.sha256(to_host(operand).tobytes()).digest()
+    if key not in graph.met:
+        graph.met[key] = Value(describe(operand), operand.copy()), None
+    return graph.met[key][0]
 
 
 def trace(fn: Callable[..., Any], *examples: Any) -> Graph:
@@ -102,10 +128,11 @@ def trace(fn: Callable[..., Any], *examples: Any) -> Graph:
     results, graph.output_tree = flattened(fn(*optree.tree_unflatten(graph.input_tree, tracers)))
     graph.outputs = [_value_of(result, graph) for result in results]
     graph.written = {i: tracer._value for i, tracer in enumerate(tracers) if tracer._value is not graph.inputs[i]}
-    return without_dead_nodes(graph)
+    graph.met.clear()
+    return _without_dead_nodes(graph)
 
 
-def without_dead_nodes(graph: Graph) -> Graph:
+def _without_dead_nodes(graph: Graph) -> Graph:
     needed, live = {*graph.outputs, *graph.written.values()}, []
     for node in reversed(graph.nodes):
         if node.output in needed:

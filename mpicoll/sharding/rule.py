@@ -55,6 +55,7 @@ class Factors:
     pinned: Callable[[Any], Layout] | None = None  # gives, from the mesh, the only layout allowed
     order: tuple[Factor, ...] = ()
     operations: int = 0  # arithmetic operations, if more than one for each element of the largest operand
+    changed: float = 1  # the fraction of its first input that an `Overwrite` writes
 
     @cached_property
     def names(self) -> tuple[Factor, ...]:
@@ -178,7 +179,7 @@ def _result_order(rule: Rule, given: tuple[tuple[Spec, Strides], ...]) -> list[i
 
 
 class Overwrite(Rule):
-    """An op that changes parts of its first input. Sharded arrays run it in place, and traces on a copy."""
+    """An op that changes parts of its first input. `write` runs it in place, and `kernel` on a copy."""
 
     overwrites = True
 
@@ -232,6 +233,9 @@ def as_operand(x: Any) -> Any:
 
 
 def as_array(x: Any) -> Any:
+    """A number, traced or not, gets a dtype of its own and no longer adapts to the other operands'."""
+    if isinstance(x, Operand):
+        return x.astype(x.dtype) if type(x._spec) is Scalar else x
     x = as_operand(x)
     return np.asarray(x) if type(x) in _SCALARS else x
 

@@ -160,7 +160,7 @@ def test_constants_trees_and_results_that_own_their_memory(comm):
 def test_numbers_can_change_between_calls_and_widen_nothing(comm):
     def fn(x, rate, step):
         decayed = rate * 0.5**step / (1 + step)
-        return x - decayed * x.sum(0), x.sum() * rate, decayed, mc.grad(lambda y: (y**step * rate).sum())(x)
+        return x - decayed * x.sum(0), np.dot(x, rate), decayed, mc.grad(lambda y: (y**step * rate).sum())(x)
 
     x = np.array([[1, -2], [3, 4], [-1, 7], [-5, -3]], np.float32)
     plan = mc.plan(fn, x, 0.1, 1, mesh=comm.mesh(x=2), machine=SLOW_CORES)
@@ -168,6 +168,55 @@ def test_numbers_can_change_between_calls_and_widen_nothing(comm):
         assert_close(plan(x, rate, step), fn(x, rate, step))
     with pytest.raises(TypeError, match=r"argument 2 must be .*int"):
         plan(x, 0.1, 1.5)
+    tick, clock = mc.plan(lambda t: t + 1, 0, mesh=comm.mesh(x=2)), 0
+    assert int(tick(tick(clock))) == 2
+
+
+@pytest.mark.ranks(2)
+def test_a_constant_is_held_once_until_it_changes(comm):
+    def iterate(v, matrix):
+        for turn in range(12):
+            v = matrix @ v
+            if turn == 7:
+                matrix[0] = 0
+        return v
+
+    mesh, (matrix, v) = comm.mesh(x=2), filled([mc.Spec((60, 60)), mc.Spec((60,))])
+    for own in (matrix.copy(), mc.shard(matrix, mesh, ("x", None))):
+        plan = mc.plan(lambda v, own=own: iterate(v, own), v, mesh=mesh)
+        assert_close(plan(v), iterate(v, matrix.copy()))
+        assert plan.cost.memory < 4 * matrix.nbytes
+
+
+@pytest.mark.ranks(2)
+def test_an_assignment_copies_only_what_is_read_again(comm):
+    def edges(u):
+        v = u * 2
+        v[0], v[-1], v[:, 0] = 1, 2, v[:, 1]
+        return v
+
+    def reread(u):
+        v = u * 2
+        v[1] = 0
+        return v, mc.grad(doubling)(u)
+
+    def doubling(u):
+        v = u * 2
+        total = (v.T.T.reshape(-1) ** 3).sum()  # whose gradient reads the view after the write
+        v[1] = 0
+        return total + (v * v).sum()
+
+    mesh, (u,) = comm.mesh(x=2), filled([mc.Spec((400, 300))])
+    plan, alone = mc.plan(edges, u, mesh=mesh), mc.plan(lambda u: u * 2, u, mesh=mesh)
+    assert plan.cost.time < 1.1 * alone.cost.time and plan.cost.memory < 1.1 * alone.cost.memory
+    laid = plan.shard(u)
+    tracemalloc.start()
+    got = plan(*laid)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_close((got, laid), (edges(u), (u,)))
+    assert peak < 0.7 * u.nbytes
+    assert_close(mc.plan(reread, u, mesh=mesh)(u), reread(u))
 
 
 @pytest.mark.ranks(2)
@@ -229,8 +278,9 @@ def test_a_failure_on_one_rank_is_an_error_on_all(comm, monkeypatch):
             mc.plan(*arguments, mesh=mesh, **options)
     with pytest.raises(mc.StrategyError, match="least memory that would is 192 bytes"):
         mc.plan(np.exp, x, mesh=mesh, memory_limit=191)
-    with pytest.raises(mc.StrategyError, match="control flow"):
+    with pytest.raises(mc.StrategyError, match="control flow") as refusal:
         mc.plan(lambda a: a if a.any() else -a, x, mesh=mesh)
+    assert "<lambda>" in [entry.name for entry in refusal.traceback]
 
     rows = np.arange(6)
     plan = mc.plan(

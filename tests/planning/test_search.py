@@ -144,6 +144,12 @@ def test_parts_of_a_sum_are_added_before_they_are_reduced_once():
     assert len(plan.collectives) == 1
 
 
+def test_a_product_of_three_costs_what_its_two_steps_do():
+    mesh, examples = mc.Mesh(x=4), specs(*[(1000, 1000)] * 3)
+    at_once = mc.plan(lambda *arrays: np.einsum("ij,jk,kl", *arrays), *examples, mesh=mesh)
+    assert at_once.cost.time == pytest.approx(mc.plan(lambda a, b, c: a @ b @ c, *examples, mesh=mesh).cost.time)
+
+
 def test_a_tighter_limit_trades_time_for_memory():
     mesh, examples = mc.Mesh(x=8), perceptron(4096, [512] * 4)
     fastest = mc.plan(training_step, *examples, mesh=mesh)
@@ -180,6 +186,8 @@ def test_a_mesh_of_three_axes():
         lambda x, n: x[x > 0],
         lambda x, n: np.asarray(x),
         lambda x, n: x if n > 1 else -x,
+        lambda x, n: x.sum(n),
+        lambda x, n: f"{x.sum():.2f}",
         lambda x, n: mc.grad(lambda y: y.sum() if y[0] else y.max())(x),
     ],
 )

@@ -346,6 +346,19 @@ def assignment(d):
 
 
 @program
+def masked_assignment(d):
+    x = d.array(d.shape(2, least=1), ("f8", "i8"))
+    rest = d.one((0,), (slice(None, None, -2),), (..., -1), (None, slice(1, None)))
+
+    def run(a, marks):
+        a = a.copy()
+        a[marks > 0, *rest] = 3
+        return a
+
+    return run, x, d.array(x.shape[:1], ("i8",))
+
+
+@program
 def taking(d):
     x = d.array(d.shape(1, least=1))
     axis, mode = d.axis(x), d.one("raise", "wrap", "clip")
@@ -356,7 +369,7 @@ def taking(d):
 
 @program
 def adding_at(d):
-    x, count = d.array(d.shape(1, least=1), ("f8", "i8")), d.length()
+    x, count = d.array(d.shape(1, least=1), ("f8", "i8")), d.length() * d.one(1, 4)
 
     def run(a, where, value):
         a = a.copy()

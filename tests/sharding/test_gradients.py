@@ -1,6 +1,7 @@
 """How `mc.grad` is used. Each rule's derivative is checked against finite differences in test_rules.py."""
 
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -80,3 +81,18 @@ def test_example_matches_its_one_process_form(command, name):
 
 def test_a_mask_made_from_a_plain_argument():
     assert mc.grad(lambda x: (x[x > 0] ** 2).sum())(np.array([-1.0, 3])).tolist() == [0, 6]
+
+
+def test_a_plain_matrix_is_kept_once_until_it_changes():
+    def loss(v):
+        for turn in range(30):
+            v = matrix @ v
+            matrix[0, 0] = 2 if turn == 19 else 1
+        return v.sum()
+
+    matrix = np.eye(300)
+    tracemalloc.start()
+    slopes = mc.grad(loss)(np.ones(300))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert slopes[:2].tolist() == [2, 1] and peak < 8 * matrix.nbytes

@@ -160,3 +160,23 @@ def test_ops_that_read_an_array_as_flat_do_not_gather_its_columns(comm):
     ]:
         assert_matches(op(a), op(data), close=True)
         assert bytes_sent(comm, lambda op=op: op(a)) < most * data.nbytes
+
+
+@pytest.mark.ranks(3)
+def test_sums_by_label_and_masked_columns_leave_the_rows_where_they_are(comm):
+    def by_label(x, labels, table):
+        totals = np.zeros_like(table)
+        np.add.at(totals, labels, x)
+        return totals
+
+    rng, mesh = np.random.default_rng(0), comm.mesh(x=3)
+    arrays = rng.random((2000, 6)), rng.integers(0, 4, 2000), rng.random((4, 6))
+    specs = ("x", None), ("x",), (None, None)
+    sharded = [mc.shard(array, mesh, spec) for array, spec in zip(arrays, specs, strict=True)]
+    for op in [
+        by_label,
+        lambda x, labels, table: mc.grad(lambda t: (t[labels] * x).sum())(table),
+        lambda x, labels, table: x[labels == 1, 1:4],
+    ]:
+        assert_matches(op(*sharded), op(*arrays), close=True)
+        assert bytes_sent(comm, lambda op=op: op(*sharded) ** 2) < 2000

@@ -49,8 +49,10 @@ def test_a_sum_stands_in_for_a_numpy_scalar(comm):
     total, plain = rows(comm, np.ones(3, int)).sum(), np.zeros(4)
     plain += total
     plain[total] = total * 2
-    assert plain.tolist() == [3, 3, 3, 6] and np.array([total, total]).tolist() == [3, 3]
-    assert np.linspace(0, total, 2).tolist() == [0, 3] and len(range(total)) == 3
+    assert plain.tolist() == [3, 3, 3, 6] and len(range(total)) == 3
+    for convert in (np.asarray, np.sort):
+        with pytest.raises(TypeError, match="gather"):
+            convert(total)
 
 
 @pytest.mark.ranks(2)

@@ -292,8 +292,11 @@ def where(condition: Any, *choices: Any) -> Any:
 
 def _triangle(keeps: np.ufunc, m: Any, k: int = 0) -> Any:
     m = m if m.ndim > 1 else np.broadcast_to(m, m.shape * 2)
-    rows, columns = np.arange(m.shape[-2])[:, None], np.arange(m.shape[-1])
-    kept = np.where(keeps(fill(m, rows + k, np.intp), columns), m, np.zeros((), m.dtype))
+    rows, columns = (  # cut like the matrix, so that no rank makes the whole mask
+        fill(m, places, np.intp, shape=(1,) * (m.ndim - 2) + places.shape)
+        for places in np.indices(m.shape[-2:], sparse=True)
+    )
+    kept = np.where(keeps(rows + k, columns), m, np.zeros((), m.dtype))
     dims = range(m.ndim)
     return with_order(
         kept, iterated(dict(enumerate(m.shape)), [(dims[-2:], m.shape[-2:], None), (dims, m.shape, strides_of(m))])

@@ -1,6 +1,7 @@
 """Subscripts. A slice only narrows each rank's piece, so it moves nothing."""
 
 import bisect
+import math
 import operator
 from dataclasses import dataclass
 from functools import partial
@@ -72,7 +73,9 @@ class Assign(Overwrite):
 
         dims = tuple(range(x.ndim))
         recuts = {dim: partial(recut, chosen) for dim, chosen in _narrowing(self.ranges, x.shape)}
-        return Factors([dims, aligned(value.shape, tuple(map(len, self.ranges)))], dims, x.shape, x.dtype, recut=recuts)
+        shape = tuple(map(len, self.ranges))
+        changed = math.prod(shape) / (x.size or 1)
+        return Factors([dims, aligned(value.shape, shape)], dims, x.shape, x.dtype, recut=recuts, changed=changed)
 
     def write(self, place: Place, target: Any, *pieces: Any) -> None:
         target[_local_key(self.ranges, place)] = pieces[0]
@@ -182,11 +185,18 @@ def _for_arrays(x: Any, key: _Key) -> tuple[Any, int, list[Any]]:
     return view(x, Transpose((*key.arrays, *(d for d in range(x.ndim) if d not in key.arrays)))), 0, indices
 
 
+def _under_mask(x: Any, entries: list[Any]) -> Any:
+    """For `x[mask, 2, :]`, the view `x[:, 2, :]`, of which each rank can mask its own piece. Otherwise None."""
+    if not (entries and _is_mask(entries[0])) or any(hasattr(entry, "dtype") for entry in entries[1:]):
+        return None
+    _require_fit(entries[0], x.shape)
+    return _basic(x, _parse([slice(None)] * entries[0].ndim + entries[1:], x.shape)) if entries[1:] else x
+
+
 def getitem(x: Any, key: Any) -> Any:
     entries = _entries(key)
-    if len(entries) == 1 and _is_mask(entries[0]):
-        _require_fit(entries[0], x.shape)
-        return x._selected(entries[0])
+    if (masked := _under_mask(x, entries)) is not None:
+        return masked._selected(entries[0])
     parsed = _parse(entries, x.shape)
     if parsed.arrays:
         x, axis, indices = _for_arrays(x, parsed)
@@ -213,8 +223,8 @@ def _as_value(value: Any, dtype: np.dtype, ndim: int) -> Any:
 
 def setitem(x: Any, key: Any, value: Any) -> None:
     entries = _entries(key)
-    if len(entries) == 1 and _is_mask(entries[0]):
-        return _set_where(x, entries[0], value)
+    if (masked := _under_mask(x, entries)) is not None:
+        return _set_where(masked, entries[0], value)
     parsed = _parse(entries, x.shape)
     if parsed.arrays:
         return _scatter(x, parsed, value, None)
@@ -245,11 +255,14 @@ def _is_view_of(value: Any, x: Any, key: _Key) -> bool:
 def _scatter(x: Any, key: _Key, value: Any, combine: np.ufunc | None) -> None:
     x, axis, indices = _for_arrays(x, key)
     ndim = x.ndim - len(indices) + max(index.ndim for index in indices)
-    x._mutate(taking.Scatter(axis, combine), as_array(value) if combine else _as_value(value, x.dtype, ndim), *indices)
+    value = as_array(value) if combine else _as_value(value, x.dtype, ndim)
+    if combine is np.add and taking.is_worth_tallying(x, axis, value, indices):
+        np.add(x, taking.Tally(axis)(x, value, *indices), out=x)
+    else:
+        x._mutate(taking.Scatter(axis, combine), value, *indices)
 
 
 def _set_where(x: Any, mask: Any, value: Any) -> None:
-    _require_fit(mask, x.shape)
     inner = x.ndim - mask.ndim
     value = astype(_as_value(value, x.dtype, inner), x.dtype, copy=False)
     if value.ndim > inner:

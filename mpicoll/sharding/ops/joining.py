@@ -13,10 +13,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
 from mpicoll.payloads.devices import namespace
 from mpicoll.sharding.layout import Bounds, Shape, Spec, as_shape
-from mpicoll.sharding.ops.elementwise import astype, deliver, no_rule, zeros_like
+from mpicoll.sharding.ops.elementwise import astype, deliver, no_rule
 from mpicoll.sharding.ops.indexing import along
 from mpicoll.sharding.ops.shapes import Reshape, as_axis, at_least, broadcast_to, ravel, rearranging
-from mpicoll.sharding.ops.taking import Scatter, Take
+from mpicoll.sharding.ops.taking import Take, summed_at
 from mpicoll.sharding.rule import Cut, Factors, Operand, Place, Rule, as_array, ghost, implements
 from mpicoll.sharding.strides import like
 
@@ -130,7 +130,7 @@ class Repeat(Rule):
         shape, axis = inputs[0].shape, self.axis
         if isinstance(self.counts, int):
             return Reshape((*shape[: axis + 1], self.counts, *shape[axis + 1 :]))(grad).sum(axis + 1)
-        return Scatter(axis, np.add)(zeros_like(inputs[0]), grad, np.repeat(np.arange(shape[axis]), self.counts))
+        return summed_at(inputs[0], axis, grad, [np.repeat(np.arange(shape[axis]), self.counts)])
 
 
 def _converted(arrays: Any, dtype: Any, casting: Any) -> list[Any]:

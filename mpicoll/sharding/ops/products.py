@@ -14,9 +14,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from mpicoll.errors import ArgumentValueError
 from mpicoll.payloads.devices import namespace
-from mpicoll.sharding.layout import Spec
+from mpicoll.sharding.layout import Shape, Spec
 from mpicoll.sharding.ops.elementwise import astype, deliver, fill, summed_to
 from mpicoll.sharding.ops.shapes import Reshape, Transpose, moveaxis, ravel, view
+from mpicoll.sharding.routes import working_dtype
 from mpicoll.sharding.rule import Factors, Place, Rule, as_array, implements
 from mpicoll.sharding.strides import like
 
@@ -222,6 +223,29 @@ def _without_repeats(term: str, x: Any) -> tuple[str, Any]:
     return term, x
 
 
+@lru_cache(maxsize=256)
+def _contractions(rule: Einsum, shapes: tuple[Shape, ...]) -> list[tuple[int, ...]]:
+    """Which operands to multiply at each turn. Their product then joins the end of the list."""
+    if len(shapes) < 3 or math.prod(rule._lengths(shapes).values()) <= _WORTH_PLANNING:
+        return []
+    stand_ins = (np.broadcast_to(False, shape) for shape in shapes)
+    return np.einsum_path(f"{','.join(rule.terms)}->{rule.result}", *stand_ins, optimize="greedy")[0][1:-1]
+
+
+def _in_turns(rule: Einsum, operands: Sequence[Any]) -> Any:
+    """Each turn is an op, so it is cut and priced by the work that it really does."""
+    left, dtype = list(zip(rule.terms, operands, strict=True)), rule._dtype(operands)
+    for chosen in _contractions(rule, tuple(x.shape for x in operands)):
+        terms, arrays = zip(*(left.pop(place) for place in sorted(chosen, reverse=True)), strict=True)
+        later = rule.result + "".join(term for term, _ in left)
+        kept = "".join(letter for letter in dict.fromkeys("".join(terms)) if letter in later)
+        left.append(
+            (kept, as_array(Einsum(terms, kept)(*(astype(x, working_dtype(dtype), copy=False) for x in arrays))))
+        )
+    terms, arrays = zip(*left, strict=True)
+    return astype(as_array(Einsum(terms, rule.result)(*arrays)), dtype, copy=False)
+
+
 def _spelled(sublist: Sequence[Any]) -> str:
     return "".join("..." if number is ... else _LETTERS[number] for number in sublist)
 
@@ -246,5 +270,5 @@ def einsum(
     rule = Einsum(tuple(term for term, _ in diagonals), rule.result)
     if len(operands) == 1 and sorted(rule.terms[0]) == sorted(rule.result):
         return deliver(view(operands[0], Transpose(tuple(map(rule.terms[0].index, rule.result)))), out)
-    result = rule.laid_out(rule(*operands), operands)
+    result = rule.laid_out(_in_turns(rule, operands), operands)
     return deliver(like(result, result, order), out)

@@ -11,10 +11,11 @@ import numpy as np
 from mpicoll.errors import ArgumentIndexError, ArgumentTypeError, ArgumentValueError
 from mpicoll.payloads.devices import namespace
 from mpicoll.reduction.types import kind
-from mpicoll.sharding.layout import Spec
+from mpicoll.sharding.layout import Box, Spec
 from mpicoll.sharding.ops.elementwise import aligned, common_shape, deliver, read_only_view, summed_to, zeros_like
 from mpicoll.sharding.ops.reduction_rules import identity
 from mpicoll.sharding.ops.shapes import as_axis, moveaxis, ravel
+from mpicoll.sharding.routes import working_dtype
 from mpicoll.sharding.rule import Factors, Operand, Overwrite, Place, Rule, as_array, implements
 
 
@@ -30,11 +31,11 @@ def check_indices(indices: Any, length: int, axis: int) -> None:
         require_within(int(indices.min()), int(indices.max()), length, axis)
 
 
-def _local_indices(place: Place, axis: int, indices: Sequence[Any]) -> tuple[list[Any], Any]:
-    """The indices into this rank's piece of the first input, and which of them fall inside it."""
+def _local_indices(place: Place, box: Box, axis: int, indices: Sequence[Any]) -> tuple[list[Any], Any]:
+    """The indices into this box of the first input, and which of them fall inside it."""
     shifted, inside = [], []
     for dim, index in enumerate(indices, axis):
-        length, side = place.step.inputs[0].shape[dim], place.inputs[0][dim]
+        length, side = place.step.inputs[0].shape[dim], box[dim]
         check_indices(index, length, dim)
         shifted.append(index.astype(np.intp) % max(length, 1) - side.start)
         inside.append((shifted[-1] >= 0) & (shifted[-1] < side.stop - side.start))
@@ -63,7 +64,7 @@ class Take(Rule):
 
     def kernel(self, place: Place, *pieces: Any) -> Any:
         x, xp, before = pieces[0], namespace(pieces[0]), (slice(None),) * self.axis
-        indices, inside = _local_indices(place, self.axis, pieces[1:])
+        indices, inside = _local_indices(place, place.inputs[0], self.axis, pieces[1:])
         if not place.pending:
             return x[(*before, *indices)].copy() if not inside.ndim else x[(*before, *indices)]
         taken = xp.full(place.shape, identity("any" if x.dtype == bool else "sum", place.dtype), place.dtype)
@@ -71,7 +72,7 @@ class Take(Rule):
         return taken
 
     def derivative(self, position: int, grad: Any, result: Any, *inputs: Any) -> Any:
-        return Scatter(self.axis, np.add)(zeros_like(inputs[0]), grad, *inputs[1:])
+        return summed_at(inputs[0], self.axis, grad, inputs[1:])
 
 
 @dataclass(frozen=True)
@@ -85,11 +86,14 @@ class Scatter(Overwrite):
         taken, dims = Take(self.axis).factors(x, *indices), tuple(range(x.ndim))
         names = [name if name in dims else None for name in taken.output]
         whole = [(None,) * index.ndim for index in indices]
-        return Factors([dims, aligned(value.shape, taken.shape, names), *whole], dims, x.shape, x.dtype)
+        changed = min(math.prod(taken.shape) / (x.size or 1), 1)
+        return Factors(
+            [dims, aligned(value.shape, taken.shape, names), *whole], dims, x.shape, x.dtype, changed=changed
+        )
 
     def write(self, place: Place, target: Any, *pieces: Any) -> None:
         xp, before = namespace(target), (slice(None),) * self.axis
-        indices, inside = _local_indices(place, self.axis, pieces[1:])
+        indices, inside = _local_indices(place, place.output, self.axis, pieces[1:])
         shape = (*target.shape[: self.axis], *inside.shape, *target.shape[self.axis + len(indices) :])
         key = (*before, *(xp.broadcast_to(index, inside.shape)[inside] for index in indices))
         values = xp.broadcast_to(xp.asarray(pieces[0]), shape)[(*before, inside)]
@@ -111,6 +115,41 @@ class Scatter(Overwrite):
             last = Take(0)(Scatter(0, None)(np.zeros(x.shape[self.axis : stop], int), turn, *indices), *indices)
             taken = np.where((last == turn).reshape(shape + (1,) * (x.ndim - stop)), taken, 0)
         return summed_to(as_array(taken), value.shape)
+
+
+@dataclass(frozen=True)
+class Tally(Rule):
+    """`np.add.at` on zeros like the first input. Each rank can add up its own values, and leave the sum pending."""
+
+    axis: int
+
+    def factors(self, like: Spec, value: Spec, *indices: Spec) -> Factors:
+        taken = Take(self.axis).factors(like, *indices)
+        dims, values = taken.inputs[0], aligned(value.shape, taken.shape, taken.output)
+        return Factors([dims, values, *taken.inputs[1:]], dims, like.shape, like.dtype, unread=(0,))
+
+    def kernel(self, place: Place, *pieces: Any) -> Any:
+        totals = namespace(pieces[1]).zeros(place.shape, place.dtype)
+        Scatter(self.axis, np.add).write(place, totals, *pieces[1:])
+        return totals
+
+    def derivative(self, position: int, grad: Any, result: Any, *inputs: Any) -> Any:
+        return summed_to(Take(self.axis)(grad, *inputs[2:]), inputs[1].shape) if position else None
+
+
+def is_worth_tallying(x: Any, axis: int, value: Any, indices: Sequence[Any]) -> bool:
+    """Whether the values outnumber their totals, so that it is better for the totals to travel."""
+    places = math.prod(common_shape([index.shape for index in indices]))
+    adds = (
+        x.dtype.kind in "iufc" and working_dtype(x.dtype) == x.dtype and np.can_cast(value.dtype, x.dtype, "same_kind")
+    )
+    return adds and places > math.prod(x.shape[axis : axis + len(indices)])
+
+
+def summed_at(like: Any, axis: int, value: Any, indices: Sequence[Any]) -> Any:
+    if is_worth_tallying(like, axis, value, indices):
+        return Tally(axis)(like, value, *indices)
+    return Scatter(axis, np.add)(zeros_like(like), value, *indices)
 
 
 @implements(np.take)
