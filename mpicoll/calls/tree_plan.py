@@ -16,7 +16,7 @@ from mpicoll.calls.refusal import failing_together
 from mpicoll.calls.session import inner_calls
 from mpicoll.calls.tree_checks import Leaf, judge_leaves
 from mpicoll.native import tree_builtins
-from mpicoll.payloads import foreign, leaf_memory, trees
+from mpicoll.payloads import foreign, leaf_memory, outlines, trees
 from mpicoll.payloads.arrays import ArraySpec
 from mpicoll.payloads.devices import CPU
 from mpicoll.payloads.filling import filler
@@ -71,7 +71,7 @@ class _TreePlan:
             results[index] = results[index][()]
         if libraries:
             results = list(map(foreign.from_numpy, results, libraries))
-        return trees.rebuild(treespec, outline, results)
+        return outlines.rebuild(treespec, outline, results)
 
 
 def _node_job(group: Group, call: Call, leaves: list[Leaf], digest: int) -> Any:

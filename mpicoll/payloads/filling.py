@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError, Error
-from mpicoll.payloads import arrays, foreign, trees
+from mpicoll.payloads import arrays, foreign, outlines, trees
 from mpicoll.payloads.devices import namespace, on_gpu, to_host
 from mpicoll.payloads.structured import Structured
 from mpicoll.reduction.types import native
@@ -79,6 +79,6 @@ def _tree_filler(out: trees.Leaves, value: Any, casts: bool) -> Callable[[], Any
     def fill() -> Any:
         filled = [each() for each in fillers]
         all_written = not any(isinstance(spec, str) for spec in out.spec.leaves)
-        return out.tree if all_written else trees.rebuild(out.treespec, out.outline, filled)
+        return out.tree if all_written else outlines.rebuild(out.treespec, out.outline, filled)
 
     return fill
