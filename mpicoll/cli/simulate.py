@@ -68,13 +68,16 @@ def _rank_counts(text: str) -> list[int]:
 def _dtype(text: str) -> np.dtype:
     import ml_dtypes  # noqa: F401 - teaches NumPy the name bfloat16
 
-    return np.dtype(text)
+    try:
+        return np.dtype(text)
+    except TypeError:
+        raise argparse.ArgumentTypeError(f"a dtype is a name such as float32 or bfloat16, not {text!r}") from None
 
 
 def _algorithms(text: str) -> dict[str, Algorithm]:
     def level(word: str) -> str | Tree:
         name, _, children = word.partition(":")
-        return Tree(rank_count(children)) if name == "tree" and children else word
+        return Tree(int(children)) if name == "tree" and children.isdecimal() else word
 
     def algorithm(word: str) -> Algorithm:
         node, slash, network = word.partition("/")

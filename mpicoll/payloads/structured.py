@@ -53,7 +53,12 @@ def _refuse_masks(value: Any) -> None:
 def _as_values(values: Any) -> Any:
     if not (on_gpu(values) or foreign.library_of(values)):
         _refuse_masks(values)
-        values = np.asarray(values)
+        try:
+            values = np.asarray(values)
+        except ValueError:
+            raise ArgumentValueError(
+                "the rows of values must have one shape: join sequences of unequal length with np.concatenate"
+            ) from None
     if not values.ndim:
         raise ArgumentValueError("values must have rows, but has shape ()")
     return values

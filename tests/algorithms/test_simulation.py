@@ -90,6 +90,8 @@ def test_rates_as_people_write_them(capsys, rate):
         (["allredcue"], "unknown collective"),
         (["--algorithms", "tree/rign"], "unknown algorithm 'rign'"),
         (["scan", "--algorithms", "tree"], "does not apply to scan"),
+        (["--dtype", "half-float"], "a name such as float32"),
+        (["--algorithms", "tree:x"], "unknown algorithm 'tree:x'"),
         (["--dtype", "U3"], "not defined for dtype"),
     ],
 )

@@ -50,6 +50,7 @@ def dense(sparse):
         (lambda: mc.Ragged(COUNTING, []), "one list for each level"),
         (lambda: mc.Ragged(COUNTING, [[0, 2.5, 20]]), r"offsets\[0\] must be a flat list of integers"),
         (lambda: mc.Ragged(3.0, [[0]]), "must have rows"),
+        (lambda: mc.Ragged([[1], [2, 3]], [[0, 2]]), "np.concatenate"),
         (lambda: mc.Ragged([np.ma.masked_all(2)], [[0, 1]]), "mask"),
         (lambda: mc.SparseRows(COUNTING, ROWS, 14), r"rows\[6\] is 14"),
         (lambda: mc.SparseRows(COUNTING[:2], [0, -1], 14), r"rows\[1\] is -1"),
