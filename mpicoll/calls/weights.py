@@ -46,6 +46,10 @@ def with_weight(request: Request, weight: Any) -> Request:
         return request
     if (op := request.call.option("op")) != "mean":
         raise ArgumentValueError(f"weight= gives a weighted mean, so it needs op='mean', not {op!r}")
+    if request.call.option("exact"):
+        raise ArgumentValueError(
+            "exact=True cannot be had with weight=, whose products round: take the exact sum of x * weight, and divide"
+        )
     return request._replace(planner=partial(WeightedPlan, request.planner), x=(request.x, _as_weight(weight)))
 
 

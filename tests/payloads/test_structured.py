@@ -151,7 +151,7 @@ def test_reductions_equal_those_of_the_dense_forms(each_comm, name):
 def test_ufuncs_weights_out_and_trees(comm):
     sparse, ragged = mc.SparseRows([[3.0 + comm.rank]], [5], 9), mc.Ragged(np.ones(3), [[0, 1, 3]])
     assert comm.allreduce(sparse, np.hypot).values.tolist() == [[5]]
-    assert comm.allreduce(sparse, "mean", weight=1 + 2 * comm.rank, exact=True).values.tolist() == [[3.75]]
+    assert comm.allreduce(sparse, "mean", weight=1 + 2 * comm.rank).values.tolist() == [[3.75]]
     for op in (np.logaddexp, np.matmul, lambda left, right: left):
         with pytest.raises(TypeError, match="to_dense"):
             comm.allreduce(sparse, op)

@@ -1,5 +1,5 @@
 import itertools
-import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -85,14 +85,14 @@ def test_a_rank_of_no_weight_adds_nothing_even_if_it_holds_nan(each_comm):
         each_comm.scan(1, "mean", weight=weight, dtype=int)
 
 
-@pytest.mark.ranks(4)
-def test_exact_and_weighted(each_comm):
-    xs = np.random.default_rng(0).standard_normal((4, 2000)) * [[1e20], [1], [0], [1e-9]]
-    xs[2], weights = -xs[0], [3, 0.1, 3, 11]
-    expected = [math.fsum(column * weights) / math.fsum(weights) for column in xs.T]
-    for algorithm in algorithms_of("allreduce"):
-        options = {"weight": weights[each_comm.rank], "exact": True, "algorithm": algorithm}
-        assert each_comm.allreduce(xs[each_comm.rank], "mean", **options).tolist() == expected
+@pytest.mark.ranks(2)
+def test_a_weighted_mean_cannot_be_exact(comm):
+    x = np.ones(3)
+    step = mc.prepare(comm.allreduce, x, "mean", exact=True)
+    for call in (partial(step, x), *(partial(comm.allreduce, value, "mean", exact=True) for value in (x, {"x": x}))):
+        with pytest.raises(ValueError, match="exact=True cannot be had with weight="):
+            call(weight=2)
+    assert (step(x) == 1).all()
 
 
 @pytest.mark.ranks(2)
@@ -125,4 +125,4 @@ def test_exact_and_weighted_gpu_arrays(comm, cupy):
     with comm.split(0) as own:
         x = cupy.asarray(np.full(500, [1e100, 6.0, -1e100][comm.rank]))
         assert (own.allreduce(x, exact=True, algorithm="ring").get() == 6).all()
-        assert (own.allreduce(x, "mean", weight=1 + 3 * comm.rank % 2, exact=True).get() == 3).all()
+        assert (own.allreduce(x, "mean", weight=comm.rank % 2).get() == 6).all()
