@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mpicoll.errors import ArgumentTypeError, NeedsDataError
+from mpicoll.errors import ArgumentTypeError, ArgumentValueError, NeedsDataError
 from mpicoll.sharding.agreement import checksum
 from mpicoll.sharding.graph import Graph, Node, Tracer, Value, flattened, trace
 from mpicoll.sharding.layout import Scalar, Spec
@@ -82,12 +82,17 @@ def _spec_of(example: Any) -> Spec:
 
 
 class Capture:
-    """`graph`, in which every result has memory of its own, and the `formulas` of numbers made from numbers."""
+    """`graph`, in which every result has memory of its own, and the `formulas` of numbers made from numbers.
+
+    Where the function puts a new array into a dict or list that it was given, `replaced` has the position of the old
+    one among the inputs and of the new one among the outputs. Those that it does not return come after those it does.
+    """
 
     def __init__(self, fn: Callable[..., Any], examples: Sequence[Any]) -> None:
         if not callable(fn):
             raise ArgumentTypeError(f"expected a function, not {fn!r}")
         self.formulas: Formulas = {}
+        self.replaced: dict[int, int] = {}
         leaves, tree = flattened(tuple(examples))
 
         def with_numbers(*arguments: Any) -> Any:
@@ -97,9 +102,21 @@ class Capture:
                 else as_zero_d_array(tracer, is_array(leaf))
                 for tracer, leaf in zip(flattened(arguments)[0], leaves, strict=True)
             ]
-            return fn(*tree.unflatten(tracers))
+            result = fn(*(given := tree.unflatten(tracers)))
+            (now, structure), outputs = flattened(given), flattened(result)[0]
+            if structure != tree:
+                raise ArgumentValueError(
+                    "the function adds or removes entries of a dict or list that it was given: return a new one instead"
+                )
+            returned, places = len(outputs), {id(output): place for place, output in enumerate(outputs)}
+            for position, (old, new) in enumerate(zip(tracers, now, strict=True)):
+                if new is not old:
+                    self.replaced[position] = places.get(id(new), len(outputs))
+                    outputs += [new] * (id(new) not in places)
+            return result, outputs[returned:]
 
         self.graph = graph = trace(with_numbers, *tree.unflatten(map(_spec_of, leaves)))
+        graph.output_tree = graph.output_tree.child(0)
         self.views = _views(graph)
         traced = len(graph.nodes)
         self._copy_borrowed_results()
@@ -146,6 +163,7 @@ class Capture:
             [(node.rule, [number[value] for value in node.inputs]) for node in graph.nodes],
             [number[value] for value in graph.outputs],
             [(position, number[value]) for position, value in graph.written.items()],
+            self.replaced,
         ]
         return hashlib.blake2b(re.sub(" at 0x[0-9a-f]+", "", repr(story)).encode(), digest_size=4).hexdigest()
 

@@ -59,7 +59,7 @@ class Plan:
 
     @property
     def output_layouts(self) -> list[Any]:
-        """For each result, its `Layout` or a tree of them. A function that returns no tuple has one result."""
+        """For each result, its `Layout` or a tree of them. Only a plain tuple counts as several results."""
         graph, stored = self._capture.graph, {action.value: action.stored.layout for action in self._actions}
         return _results(graph, [stored[value] for value in graph.outputs])
 
@@ -159,8 +159,8 @@ def _as_limit(limit: Any) -> float:
 
 
 def _results(graph: Graph, leaves: Sequence[Any]) -> list[Any]:
-    tree = graph.output_tree.unflatten(leaves)
-    return list(tree) if isinstance(tree, tuple) else [tree]
+    tree = graph.result(leaves)
+    return list(tree) if type(tree) is tuple else [tree]
 
 
 def _wishes(graph: Graph, mesh: Mesh, inputs: Any, outputs: Any, carry: Any) -> Wishes:

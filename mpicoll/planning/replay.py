@@ -1,10 +1,11 @@
 """Runs a plan's actions on data."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
+import optree
 
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
 from mpicoll.payloads.devices import namespace, on_gpu, to_host
@@ -69,7 +70,11 @@ class Replay:
         for position, value in graph.written.items():
             target = given[graph.inputs[position]]
             target[...] = held[value] if isinstance(target, ShardedArray) else _whole(held[value], target)
-        return graph.output_tree.unflatten(results)
+        if replaced := self._capture.replaced:
+            old = graph.input_tree.flatten_up_to(arguments)
+            new = (results[replaced[i]] if i in replaced else leaf for i, leaf in enumerate(old))
+            _refilled(arguments, graph.input_tree.unflatten(new), graph.input_tree)
+        return graph.result(results)
 
     def _agreed(self, arguments: tuple[Any, ...], call: str) -> dict[Value, Any]:
         """The arguments' leaves, once every rank is known to have fitting and equal ones."""
@@ -129,6 +134,20 @@ class Replay:
         if type(leaf) in NUMBERS:
             return repr(leaf)
         return f"a plain array with checksum {checksum(leaf) if self._comm.size > 1 else 0:08x}"
+
+
+def _refilled(old: Any, new: Any, structure: optree.PyTreeSpec) -> Any:
+    """`new`, made of the dicts and lists of `old`, which are changed to match."""
+    if structure.is_leaf():
+        return new
+    keys, level = structure.entries(), structure.one_level()
+    assert level is not None
+    parts = list(map(_refilled, level.flatten_up_to(old), level.flatten_up_to(new), structure.children()))
+    if not isinstance(old, MutableMapping | MutableSequence):
+        return level.unflatten(parts)
+    for key, part in zip(keys, parts, strict=True):
+        old[key] = part
+    return old
 
 
 def _takes_numbers(action: Action) -> bool:

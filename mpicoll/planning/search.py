@@ -18,6 +18,7 @@ _TIE = 1e-9  # times that differ by less than this fraction are equal
 _MOST_VARIABLES, _MOST_A_TABLE = 6000, 8  # beyond both, the solver gets only the most promising
 _SWEEPS, _SWEEPS_A_RENT, _MOST_RENTS = 60, 10, 14
 _MOST_NEAR_MISSES = 4
+_THRIFT = 0.05  # the rent on a plan's peak memory, as a fraction of its time
 # Seconds for the solver. It proves a small problem's answer in time, and spends long on the last digits of a large one.
 _PATIENCE, _PATIENCE_IF_LARGE, _LARGE = 10.0, 2.0, 100
 
@@ -100,7 +101,8 @@ class _Search:
 
     def _improve(self, bound: Bound, limit: float) -> float:
         """Looks for a faster plan than the best so far, and returns a bound on the time."""
-        best, mixed = self.best(limit), self._mixture(limit)[0] if limit < math.inf else []
+        mixed = self._mixture(limit)[0] if limit < math.inf else self._thrifty()
+        best = self.best(limit)
         program, rest = self._narrowed(bound, best.time, [best, *mixed], self._patience)
         if limit < math.inf:
             program.limit_memory(_blurred(limit))
@@ -114,6 +116,15 @@ class _Search:
             program.limit_memory(2 * limit - _blurred(limit))
             self._try(program.fastest(best.time).picks)
         return min(answer.bound, rest)
+
+    def _thrifty(self) -> list[_Tried]:
+        """The plans tried, with one more that pays a small rent.
+
+        A whole copy of a much-used array suits every reader, which blurs the bound and hides a cut that does too.
+        """
+        best, instants = self.best(math.inf), self._problem.instants
+        self.relaxed(1, np.full(instants, _THRIFT * best.time / max(best.peak, 1) / instants), _SWEEPS)
+        return list(self._tried)[1:]
 
     def _mixture(self, limit: float | None) -> tuple[list[_Tried], float, np.ndarray]:
         """The fastest blend of the plans tried that fits, its time, and the rents that make it so.

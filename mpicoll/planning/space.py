@@ -65,9 +65,9 @@ class Space:
         self._bases = capture.views | {node.output: node.inputs[0] for node in capture.in_place}
         self._mesh, self._end = prices.mesh, 2 * len(graph.nodes) + 1
         self._results = {*graph.outputs, *graph.written.values()}
-        self._carried = {value: graph.inputs[position] for position, value in graph.written.items()} | {
-            **wishes.carried
-        }
+        changed = [*graph.written.items(), *((i, graph.outputs[place]) for i, place in capture.replaced.items())]
+        self._carried = {new: graph.inputs[i] for i, new in changed if new.spec == graph.inputs[i].spec}
+        self._carried |= wishes.carried
         self._uses = Counter(value for node in graph.nodes for _, value in _read(node))
         self._last, self._freed = self._lifetimes()
         self._tables, self._layouts = cache(self._price_moves), cache(layouts_of)

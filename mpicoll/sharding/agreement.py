@@ -32,6 +32,7 @@ _KINDS: list[tuple[type[Exception], type[errors.Error], type[errors.Error]]] = [
     (errors.StrategyError, errors.StrategyError, errors.ValueMismatchError),
     (TypeError, errors.ArgumentTypeError, errors.TypeMismatchError),
     (ValueError, errors.ArgumentValueError, errors.ValueMismatchError),
+    (IndexError, errors.ArgumentIndexError, errors.ValueMismatchError),
     (Exception, errors.Error, errors.MismatchError),
 ]
 _MESHES_REMEMBERED = 16
@@ -84,7 +85,8 @@ class Agreement:
             story = _all_well(self.call, self.about)
         elif isinstance(problem, Exception):
             row = next(number for number, row in enumerate(_KINDS) if isinstance(problem, row[0]))
-            story = _Story(self.call, "...", row, f"{self.call}: {problem}")
+            lost = f"{type(problem).__name__}: " if _KINDS[row][0] is Exception else ""
+            story = _Story(self.call, "...", row, f"{self.call}: {lost}{problem}")
         else:
             return
         if stories := self.comm._meet(story, _describe):

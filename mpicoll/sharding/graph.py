@@ -45,6 +45,10 @@ class Graph:
     output_tree: Any = None
     met: dict[Hashable, tuple[Value, Any]] = field(default_factory=dict)  # constants so far, while it is traced
 
+    def result(self, leaves: Sequence[Any]) -> Any:
+        """What the function returns, with these for its outputs."""
+        return self.output_tree.unflatten(leaves[: self.output_tree.num_leaves])
+
 
 class Tracer(ArrayBase):
     """Stands for an array while a function is traced."""

@@ -239,6 +239,28 @@ def test_changes_in_place_reach_the_callers_array(comm):
 
 
 @pytest.mark.ranks(2)
+def test_new_entries_reach_the_callers_dicts_and_lists(comm):
+    def step(state, x):
+        state["turn"] += 1
+        state["layers"][0] = tuple(w + x * state["turn"] for w in state["layers"][0])
+        state["old"], state["new"] = state["new"], state["old"] * x
+        return state["new"]
+
+    def fresh():
+        return {"turn": 0, "layers": [(x + 1, x + 2)], "old": x + 3, "new": x + 4, "none": None}
+
+    mesh, x = comm.mesh(x=2), np.arange(6.0)
+    state, want, plan = fresh(), fresh(), mc.plan(step, fresh(), x, mesh=mesh, machine=SLOW_CORES)
+    layers = state["layers"]
+    for _ in range(3):
+        assert plan(state, x) is state["new"] and state["layers"] is layers
+        step(want, x)
+        assert_close(state, want)
+    with pytest.raises(ValueError, match="adds or removes"):
+        mc.plan(lambda log: log.append(x), [], mesh=mesh)
+
+
+@pytest.mark.ranks(2)
 def test_on_the_gpu(comm, cupy):
     def fn(a, b, c, rate):
         return (a * b + np.arange(6.0)).sum(0) * rate, (b + c).T

@@ -1,5 +1,6 @@
 """The plan is the best one. Nothing here needs MPI."""
 
+import collections
 import ctypes
 import itertools
 import math
@@ -148,6 +149,28 @@ def test_a_product_of_three_costs_what_its_two_steps_do():
     mesh, examples = mc.Mesh(x=4), specs(*[(1000, 1000)] * 3)
     at_once = mc.plan(lambda *arrays: np.einsum("ij,jk,kl", *arrays), *examples, mesh=mesh)
     assert at_once.cost.time == pytest.approx(mc.plan(lambda a, b, c: a @ b @ c, *examples, mesh=mesh).cost.time)
+
+
+def test_a_named_tuple_is_one_result():
+    state = collections.namedtuple("State", "weights bias")(*specs((64, 64), (64,)))
+    plan = mc.plan(lambda s: s._replace(weights=s.weights + s.bias), state, mesh=mc.Mesh(x=2), carry={0: 0})
+    assert plan.output_layouts == plan.input_layouts
+
+
+def test_a_matrix_that_many_ops_read_is_not_held_whole_for_nothing(monkeypatch):
+    def conjugate_gradients(a, b):
+        x, residual, direction, size = 0, b, b, b @ b
+        for _ in range(9):
+            image = a @ direction
+            length = size / (direction @ image)
+            x, residual, old = x + length * direction, residual - length * image, size
+            size = residual @ residual
+            direction = residual + size / old * direction
+        return x
+
+    monkeypatch.setattr(search, "_PATIENCE_IF_LARGE", 0.2)
+    matrix, vector = specs((40_000, 40_000), (40_000,))
+    assert mc.plan(conjugate_gradients, matrix, vector, mesh=mc.Mesh(x=4, y=8)).cost.memory < matrix.nbytes / 30
 
 
 def test_a_tighter_limit_trades_time_for_memory():
