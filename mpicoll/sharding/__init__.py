@@ -1,4 +1,4 @@
-"""Sharded arrays. All but `array`, `creation`, `files`, `agreement` and `transfer` is pure, and runs without MPI.
+"""Sharded arrays. Only `array`, `creation`, `files`, `agreement`, `execution` and `transfer` need MPI.
 
 A guide for code that chooses layouts itself:
 

@@ -14,15 +14,13 @@ from mpicoll.payloads.devices import namespace, on_gpu, to_host
 from mpicoll.sharding import strides
 from mpicoll.sharding.agreement import Agreement
 from mpicoll.sharding.base import ArrayBase, Clock
+from mpicoll.sharding.execution import chosen_program, finished, natural_program, one_of
 from mpicoll.sharding.layout import Layout, Spec, as_axes
 from mpicoll.sharding.mesh import Mesh, remembered
 from mpicoll.sharding.ops.indexing import in_index_order
-from mpicoll.sharding.ops.shapes import Pin, Reshape, pin
-from mpicoll.sharding.rule import Operand, Overwrite, Place, Rule, Step, as_array, as_operand, describe
-from mpicoll.sharding.steps import natural_step
-from mpicoll.sharding.transfer import Mover, move, move_to_new_memory, movers
-
-_ndarray = np.ndarray
+from mpicoll.sharding.ops.shapes import Reshape, pin
+from mpicoll.sharding.rule import Operand, Overwrite, Rule, Step, as_array, as_operand, describe
+from mpicoll.sharding.transfer import move, move_to_new_memory
 
 
 class ShardedArray(ArrayBase):
@@ -30,9 +28,7 @@ class ShardedArray(ArrayBase):
 
     _level = 0
     _in_place_of_input = False  # whether the op that made it moved nothing, so that a view can share memory
-    _settled: tuple[Spec, Any] | None = (
-        None  # of a pending reduction: the last layout it was finished in, and the piece
-    )
+    _settled: tuple[Spec, Any] | None = None  # a pending reduction's last finished layout, and its piece
 
     def __init__(self, piece: Any, spec: Spec) -> None:
         self._piece, self._spec = piece, spec
@@ -99,12 +95,14 @@ class ShardedArray(ArrayBase):
 
     def _apply(self, rule: Rule, operands: Sequence[Any]) -> ShardedArray:
         specs, pieces = _unpacked(operands)
-        program = _natural_program(rule, *specs)
+        program = natural_program(rule, *specs)
         if program.check:
             program.check(*operands)
         for position, spec in program.finishing:
             pieces[position] = operands[position]._finished_in(spec)
-        return program.run(pieces, self._piece)
+        result = ShardedArray(program.run(pieces, self._piece), program.output)
+        result._in_place_of_input = program.stays
+        return result
 
     def _finished_in(self, spec: Spec) -> Any:
         """Parts cannot change, so ops that use them one after another share one collective."""
@@ -125,7 +123,7 @@ class ShardedArray(ArrayBase):
 
     def _overwrite(self, rule: Overwrite, operands: Sequence[Any]) -> None:
         specs, pieces = _unpacked((self, *operands))
-        program = _natural_program(rule, *specs)
+        program = natural_program(rule, *specs)
         if program.check:
             program.check(self, *operands)
         for position, spec in program.finishing:
@@ -154,7 +152,7 @@ class ShardedArray(ArrayBase):
         """A new array of these values, laid out like this one."""
         if isinstance(values, Operand) and not isinstance(values, ShardedArray):
             return values
-        (spec,), (piece,), target = *_unpacked([as_array(values)]), _finished(self._spec)
+        (spec,), (piece,), target = *_unpacked([as_array(values)]), finished(self._spec)
         return ShardedArray(namespace(self._piece).asarray(move_to_new_memory(piece, spec, target)), target)
 
     def _selected(self, mask: Any) -> Any:
@@ -170,7 +168,7 @@ class ShardedArray(ArrayBase):
             spread = moved(self, self._spec.with_layout(Layout(self.mesh, cuts)))
             mask = moved(mask, Spec(mask.shape, Layout(self.mesh, cuts[: mask.ndim]), bool))
         rows = Reshape(shape)(spread)
-        rows = moved(rows, _finished(rows._spec))
+        rows = moved(rows, finished(rows._spec))
         mesh, axes = self.mesh, rows.layout.axes
         marks = Spec(mask.size, Layout(mesh, axes[:1], bounds=rows.layout.bounds[:1]), bool)
         piece = rows._piece[namespace(rows._piece).asarray(moved(mask.reshape(-1), marks)._piece)]
@@ -263,24 +261,13 @@ def _resharding(source: Spec, spec: Any) -> tuple[Spec, str]:
     target = source.with_layout(pin(spec).on(source.layout.mesh))
     if target.layout.mesh.comm is not source.layout.mesh.comm:
         raise ArgumentValueError(f"{target.layout.mesh} was not made by the communicator of the array's own mesh")
-    return _one_of(target), f"{full_text(source)} to {target.layout}"
+    return one_of(target), f"{full_text(source)} to {target.layout}"
 
 
 @remembered
 def _gathering(source: Spec, root: int | None) -> tuple[Spec, str]:
     target = source.replicated(source.layout.mesh) if root is None else held_by(root, source)
     return target, f"{full_text(source)} with root={root}"
-
-
-@remembered
-def _one_of(spec: Spec) -> Spec:
-    """One object for all equal specs, which caches then find without comparing them."""
-    return spec
-
-
-@remembered
-def _finished(spec: Spec) -> Spec:
-    return _one_of(spec.finished())
 
 
 def _unpacked(operands: Sequence[Any]) -> tuple[list[Spec], list[Any]]:
@@ -297,55 +284,6 @@ def _unpacked(operands: Sequence[Any]) -> tuple[list[Spec], list[Any]]:
     return specs, pieces
 
 
-class _Program:
-    """All that running a step on this rank needs, worked out once from shapes and layouts."""
-
-    def __init__(self, step: Step, given: Sequence[Spec], eager: bool) -> None:
-        if step.output.dtype.hasobject:
-            raise ArgumentTypeError(f"{step.rule.name} would give a sharded array of dtype {step.output.dtype}")
-        self.place, self.kernel = Place(step, step.output.layout.mesh.communicator().rank), step.rule.kernel
-        self.check = step.rule.values_check(*given)
-        self.moves: list[tuple[int, Mover]] = []
-        self.finishing: list[tuple[int, Spec]] = []  # inputs that the caller finishes, since it may have done so before
-        for position, (old, new) in enumerate(zip(given, step.inputs, strict=True)):
-            if eager and old.layout and old.layout.pending and not new.layout.pending:
-                self.finishing.append((position, _one_of(new)))
-            else:
-                self.moves += [(position, mover) for mover in movers(old, new)]
-        finishes = eager and not step.output.ndim and not isinstance(step.rule, Pin)
-        self.plain = [position for position, spec in enumerate(given) if type(spec) is Spec and spec.layout is None]
-        self.output = _finished(step.output) if finishes else _one_of(step.output)
-        self.finishers = movers(step.output, self.output)
-        self.stays = not (self.moves or self.finishing or step.output.layout.pending)
-
-    def laid_out(self, pieces: list[Any], like: Any) -> list[Any]:
-        for position, mover in self.moves:
-            pieces[position] = mover(pieces[position])
-        for position in self.plain:
-            pieces[position] = namespace(like).asarray(pieces[position])
-        return pieces
-
-    def run(self, pieces: list[Any], like: Any) -> ShardedArray:
-        piece = self.kernel(self.place, *(self.laid_out(pieces, like) if self.moves or self.plain else pieces))
-        if type(piece) is not _ndarray:
-            piece = namespace(like).asarray(piece)
-        for finisher in self.finishers:
-            piece = finisher(piece)
-        result = ShardedArray(piece, self.output)
-        result._in_place_of_input = self.stays
-        return result
-
-
-@remembered
-def _natural_program(rule: Rule, *specs: Spec) -> _Program:
-    return _Program(natural_step(rule, specs), specs, eager=True)
-
-
-@remembered
-def _chosen_program(step: Step, *specs: Spec) -> _Program:
-    return _Program(step, specs, eager=False)
-
-
 def run_step(step: Step, operands: Sequence[Any], in_place: bool = False) -> ShardedArray:
     """Run an op under chosen layouts, on sharded arrays, plain arrays and numbers.
 
@@ -353,9 +291,9 @@ def run_step(step: Step, operands: Sequence[Any], in_place: bool = False) -> Sha
     """
     specs, pieces = _unpacked(operands)
     like = next((piece for piece in pieces if on_gpu(piece)), None)
-    program = _chosen_program(step, *specs)
+    program = chosen_program(step, *specs)
     if not (in_place and isinstance(step.rule, Overwrite)):
-        return program.run(pieces, like)
+        return ShardedArray(program.run(pieces, like), program.output)
     step.rule.write(program.place, *program.laid_out(pieces, like))
     return ShardedArray(pieces[0], program.output)
 

@@ -180,3 +180,11 @@ def test_sums_by_label_and_masked_columns_leave_the_rows_where_they_are(comm):
     ]:
         assert_matches(op(*sharded), op(*arrays), close=True)
         assert bytes_sent(comm, lambda op=op: op(*sharded) ** 2) < 2000
+
+
+@pytest.mark.ranks(2)
+def test_grids_are_cut_like_any_of_their_vectors(comm):
+    xs, ys = np.arange(3.0), np.arange(5)
+    grids = np.meshgrid(xs, mc.shard(ys, comm.mesh(x=2), ("x",)))
+    assert_matches(grids, np.meshgrid(xs, ys))
+    assert [grid.layout.spec for grid in grids] == [("x", None)] * 2

@@ -262,6 +262,14 @@ def _scatter(x: Any, key: _Key, value: Any, combine: np.ufunc | None) -> None:
         x._mutate(taking.Scatter(axis, combine), value, *indices)
 
 
+def _running_total(x: Any) -> Any:
+    """`x.cumsum()` in the shape of `x`. Flattening would undo the cuts of the inner dimensions."""
+    if x.ndim == 1:
+        return x.cumsum()
+    rows = x.sum(-1)
+    return x.cumsum(-1) + (_running_total(rows) - rows)[..., None]
+
+
 def _set_where(x: Any, mask: Any, value: Any) -> None:
     inner = x.ndim - mask.ndim
     value = astype(_as_value(value, x.dtype, inner), x.dtype, copy=False)
@@ -271,7 +279,7 @@ def _set_where(x: Any, mask: Any, value: Any) -> None:
             raise ArgumentValueError(f"cannot assign values of shape {value.shape} to the {count} places of a mask")
         if not count:
             return
-        value = taking.Take(0)(value, np.maximum(mask.cumsum() - 1, 0).reshape(mask.shape))
+        value = taking.Take(0)(value, np.maximum(_running_total(mask) - 1, 0))
     x[...] = np.where(mask.reshape(mask.shape + (1,) * inner) if inner else mask, value, x)
 
 

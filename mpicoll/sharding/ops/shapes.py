@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from mpicoll.errors import ArgumentValueError
 from mpicoll.payloads.devices import namespace
 from mpicoll.sharding.layout import Bounds, Layout, Shape, Spec, as_axes, as_shape
 from mpicoll.sharding.mesh import Axes, Mesh
-from mpicoll.sharding.ops.elementwise import aligned, common_shape, read_only_view, summed_to
+from mpicoll.sharding.ops.elementwise import aligned, common_shape, fill, read_only_view, summed_to
 from mpicoll.sharding.rule import ANY_OP, Cut, Factors, Operand, Place, Rule, as_array, ghost, implements
 from mpicoll.sharding.strides import flags_of, iterated, stand_in, strides_of
 
@@ -306,7 +306,14 @@ def broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Any, ...]:
 def meshgrid(*vectors: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Any, ...]:
     shapes = np.meshgrid(*(ghost(as_array(x)) for x in vectors), copy=False, sparse=True, indexing=indexing)  # type: ignore[call-overload]
     grids = tuple(reshape(as_array(x), grid.shape) for x, grid in zip(vectors, shapes, strict=True))
-    return tuple(grid.copy() if copy else grid for grid in (grids if sparse else broadcast_arrays(*grids)))
+    if sparse or not copy:
+        return tuple(grid.copy() if copy else grid for grid in (grids if sparse else broadcast_arrays(*grids)))
+    return tuple(reduce(_widened, grids[:i] + grids[i + 1 :] or grids, grid) for i, grid in enumerate(grids))
+
+
+def _widened(grid: Any, other: Any) -> Any:
+    """Cut like the other vector too, or the grid of an uncut vector would be whole on every rank."""
+    return fill(other, grid, grid.dtype, "C", shape=common_shape([grid.shape, other.shape]))
 
 
 def as_axis(axis: Any, x: Any) -> int:
