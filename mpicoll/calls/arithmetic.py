@@ -25,7 +25,7 @@ def reduction_job(group: Group, task: Task, reduction: Reduction, options: dict[
             return HostJob(reduction_job(group, task._replace(device=CPU), reduction, options, digest))
     if options["weighted"]:
         # A scan's first ranks may hold a share of the weight that is too small for float32.
-        reduction = weighted_reduction(reduction, is_wide=options["exact"] or task.collective.endswith("scan"))
+        reduction = weighted_reduction(reduction, is_wide=task.collective.endswith("scan"))
         scaled = Reduction(OPS["sum"], *[reduction.accumulator] * 3)
         task = task._replace(shared_sources=None, shared_outputs=None)
         job = reduction_job(group, task, scaled, options | {"weighted": False}, digest)

@@ -40,7 +40,8 @@ def describe_parcels(group: Group, request: Request) -> Request:
     elif call.name == "broadcast":
         kind, items = f"a {type(x).__name__}", [x]
     else:
-        raise ArgumentTypeError(f"{call.name} cannot take a {type(x).__name__}")
+        advice = "a list of one item for each rank" if deals else "an array, or use alltoall([x] * comm.size)"
+        raise ArgumentTypeError(f"{call.name} cannot take a {type(x).__name__}: pass {advice}")
     packed = [parcels.pack(item) for item in items]
     if call.name == "broadcast":
         sizes = tuple(map(len, packed[0]))

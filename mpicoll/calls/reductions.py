@@ -46,7 +46,9 @@ def describe_reduction(
         options["exclusive"] = bool(where)
     array = arrays.as_array(x)
     if array is None:
-        raise ArgumentTypeError(f"{name} takes an array or a scalar, not {type(x).__name__}")
+        raise ArgumentTypeError(
+            f"{name} takes an array or a scalar, not {type(x).__name__}, or else a plain dict, list or tuple of them"
+        )
     if name == "reduce_scatter":
         options["axis"] = as_axis(as_integer("axis", where), array.shape)
     options |= {"dtype": None if dtype is None else _as_dtype(dtype), "algorithm": normalize(algorithm)}
