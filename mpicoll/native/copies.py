@@ -7,6 +7,8 @@ from mpicoll.native.intrinsics import HAS_STRING_COPY, compiled
 
 _LINE, _PAGE = 64, 4096
 _STRING_COPY_BYTES = 2048
+_RUN_BYTES = 512
+READ_AHEAD = 2048
 
 
 @compiled
@@ -32,12 +34,12 @@ def copy(node: Any, source: int, target: int, length: int) -> None:
 
 
 @compiled
-def deliver(node: Any, job: Any, source: int, target: int, length: int, upcoming: int) -> None:
+def deliver(node: Any, source: int, target: int, length: int, upcoming: int) -> None:
     """Copy to an output. One too large for the caches is written past them, which saves reading it first.
 
     Meanwhile as many bytes are fetched from `upcoming`, so that main memory is read and written at once.
     """
-    if not job.streams or source == target:
+    if not node.streams or source == target:
         copy(node, source, target, length)
         return
     done = min(-target & (_LINE - 1), length)
@@ -47,3 +49,24 @@ def deliver(node: Any, job: Any, source: int, target: int, length: int, upcoming
         raw.stream_line(source + done, target + done)
         done += _LINE
     vector_copy(node, source + done, target + done, length - done)
+
+
+@compiled
+def deliver_and_refill(node: Any, place: int, target: int, source: int, buffer: int, length: int) -> None:
+    """Stream `place` to `target` and copy `source` to `buffer`, which may be `place`, in one pass."""
+    done = min(-target & (_LINE - 1), length)
+    vector_copy(node, place, target, done)
+    vector_copy(node, source, buffer, done)
+    while done + _LINE <= length:
+        raw.prefetch(source + done + READ_AHEAD)
+        raw.stream_line(place + done, target + done)
+        raw.copy_line(source + done, buffer + done)
+        done += _LINE
+    vector_copy(node, place + done, target + done, length - done)
+    vector_copy(node, source + done, buffer + done, length - done)
+
+
+@compiled
+def next_run(target: int, itemsize: int, left: int) -> int:
+    """How many elements to reduce before delivering them: to a line's end, and so few that memory is never idle."""
+    return min(max(1, (_RUN_BYTES - (target & (_LINE - 1))) // itemsize), left)

@@ -3,13 +3,12 @@
 from typing import Any
 
 from mpicoll.native import intrinsics as raw
-from mpicoll.native.copies import copy, deliver
+from mpicoll.native.copies import READ_AHEAD, copy, deliver, deliver_and_refill, next_run
 from mpicoll.native.flags import acquire_gil, meet, release_gil, turn
 from mpicoll.native.intrinsics import compiled
-from mpicoll.native.layout import AGREED, IN_OUTPUTS, IN_PLACE, MOVE, READ, SLICED, WHOLE
+from mpicoll.native.layout import AGREED, IN_OUTPUTS, IN_PLACE, MOVE, READ, SLICED, UNCACHED_BYTES, WHOLE
 
 _BYTES_WORTH_THE_GIL = 1 << 16
-_READ_AHEAD = 4096
 _READ_BYTES = READ.itemsize
 read_at = raw.record_at(READ)
 
@@ -28,6 +27,23 @@ def _list_sources(node: Any, job: Any, offset: int, own: int) -> int:
 
 
 @compiled
+def _reduce_piece(node: Any, job: Any, offset: int, own: int, place: int, target: int, left: int) -> None:
+    """Leave the result at a `place` in shared memory, or a `target` in the output, or both. The other is 0."""
+    streams, done = node.streams and target != 0, 0
+    while done < left:
+        read, written = done * job.source_size, done * job.output_size
+        count = next_run(target + written, job.output_size, left - done) if streams else left
+        first = place + written if place else node.scratch if streams else target
+        targets = _list_sources(node, job, offset + read, own + read)
+        raw.store(targets, first)
+        raw.store(targets + 8, first if streams else target)
+        raw.call_kernel(job.kernel, node.addresses, count)
+        if streams:
+            deliver(node, first, target + written, count * job.output_size, own + read + READ_AHEAD)
+        done += count
+
+
+@compiled
 def _reduce_whole(node: Any, job: Any, source: int, output: int) -> int:
     for index in range(job.steps):
         start = index * job.piece
@@ -39,8 +55,7 @@ def _reduce_whole(node: Any, job: Any, source: int, output: int) -> int:
         if outcome != AGREED:
             return outcome
         if job.kernel:
-            raw.store(_list_sources(node, job, 0, own), output + start * job.output_size)
-            raw.call_kernel(job.kernel, node.addresses, count)
+            _reduce_piece(node, job, 0, own, 0, output + start * job.output_size, count)
     return AGREED
 
 
@@ -61,37 +76,38 @@ def _result_place(node: Any, job: Any, owner: int, step: int) -> int:
 
 
 @compiled
+def _goes_in_early(node: Any, job: Any, peer: int, index: int) -> bool:
+    """Whether a piece goes in as the result of the last but one comes out, and not just before its own step."""
+    can_pair = node.streams and job.collects and job.source_size == job.output_size
+    return can_pair and index >= 2 and _piece_of(job, peer, index)[1] == job.piece
+
+
+@compiled
 def _reduce_sliced(node: Any, job: Any, source: int, output: int) -> int:
     """A pipeline: piece i goes in before step i, is reduced after it, and comes out after step i + 1."""
-    rank = node.rank
     for index in range(job.steps):
         for peer in range(node.size):
-            if peer != rank:
+            if peer != node.rank and not _goes_in_early(node, job, peer, index):
                 start, count = _piece_of(job, peer, index)
-                place = _buffer(node, job, rank, node.step + 1) + peer * job.slice_bytes
-                copy(node, source + start * job.source_size, place, count * job.source_size)
+                buffer = _buffer(node, job, node.rank, node.step + 1) + peer * job.slice_bytes
+                copy(node, source + start * job.source_size, buffer, count * job.source_size)
         outcome = meet(node, job.digest)
         if outcome != AGREED:
             return outcome
-        start, count = _piece_of(job, rank, index)
-        if count > 0:
-            targets = _list_sources(node, job, rank * job.slice_bytes, source + start * job.source_size)
-            place, own = (
-                _result_place(node, job, rank, node.step),
-                output + (start - job.output_start) * job.output_size,
-            )
-            raw.store(targets, place if job.shares else own)
-            raw.store(targets + 8, own)
-            raw.call_kernel(job.kernel, node.addresses, count)
-            if job.shares and job.streams:
-                deliver(node, job, place, own, count * job.output_size, source + (start + job.piece) * job.source_size)
-        if job.collects and index > 0:
-            for peer in range(node.size):
-                if peer != rank:
-                    start, count = _piece_of(job, peer, index - 1)
-                    place = _result_place(node, job, peer, node.step - 1)
-                    upcoming = source + (start + 2 * job.piece) * job.source_size
-                    deliver(node, job, place, output + start * job.output_size, count * job.output_size, upcoming)
+        start, count = _piece_of(job, node.rank, index)
+        place = _result_place(node, job, node.rank, node.step) if job.shares else 0
+        target = output + (start - job.output_start) * job.output_size if job.output_bytes else 0
+        _reduce_piece(node, job, node.rank * job.slice_bytes, source + start * job.source_size, place, target, count)
+        for peer in range(node.size if job.collects and index > 0 else 0):
+            if peer != node.rank:
+                start, count = _piece_of(job, peer, index - 1)
+                place, target = _result_place(node, job, peer, node.step - 1), output + start * job.output_size
+                upcoming = source + (start + 2 * job.piece) * job.source_size
+                if _goes_in_early(node, job, peer, index + 1):
+                    buffer = _buffer(node, job, node.rank, node.step + 1) + peer * job.slice_bytes
+                    deliver_and_refill(node, place, target, upcoming, buffer, count * job.output_size)
+                else:
+                    deliver(node, place, target, count * job.output_size, upcoming)
     return AGREED
 
 
@@ -127,17 +143,18 @@ def _reduce_in_place(node: Any, job: Any, output: int) -> int:
     outcome = meet(node, job.digest)
     if outcome != AGREED:
         return outcome
-    for index in range(job.steps):
-        start = index * job.piece
-        count = min(job.piece, job.count - start)
+    start = 0
+    while start < job.count:
+        count = next_run(output + start * job.output_size, job.output_size, job.count - start)
         for entry in range(job.sources):
             raw.store(node.addresses + 8 * entry, raw.load(job.table + 8 * entry) + start * job.source_size)
-        raw.store(node.addresses + 8 * job.sources, job.buffers)
+        raw.store(node.addresses + 8 * job.sources, node.scratch)
         raw.call_kernel(job.kernel, node.addresses, count)
         for entry in range(job.sources, job.entries):
             target = (raw.load(job.table + 8 * entry) or output) + start * job.output_size
-            upcoming = raw.load(job.table + 8 * (entry - job.sources)) + (start + job.piece) * job.source_size
-            deliver(node, job, job.buffers, target, count * job.output_size, upcoming)
+            upcoming = raw.load(job.table + 8 * (entry - job.sources)) + start * job.source_size + READ_AHEAD
+            deliver(node, node.scratch, target, count * job.output_size, upcoming)
+        start += count
     raw.finish_streaming()
     return meet(node, job.digest)
 
@@ -145,10 +162,11 @@ def _reduce_in_place(node: Any, job: Any, output: int) -> int:
 @compiled
 def _move(node: Any, job: Any, source: int, output: int) -> int:
     """Every rank streams its window through its buffers, and copies what it needs from the others' streams."""
+    is_filled = False
     for index in range(job.steps):
         low = index * job.piece
         length = min(job.piece, job.window_bytes - low)
-        if length > 0:
+        if length > 0 and not is_filled:
             start = job.window_start + low
             start -= job.source_bytes if start >= job.source_bytes else 0
             ahead = min(length, job.source_bytes - start)
@@ -161,21 +179,21 @@ def _move(node: Any, job: Any, source: int, output: int) -> int:
         # This rank's own part goes in step with the rest, while it is still in the cache.
         own = job.own_bytes - low if index == job.steps - 1 else min(job.piece, job.own_bytes - low)
         kept = source + job.own_from + low
-        deliver(node, job, kept, output + job.own_to + low, own, kept + _READ_AHEAD)
+        deliver(node, kept, output + job.own_to + low, own, kept + READ_AHEAD)
         upcoming = job.window_start + low + job.piece
         upcoming += source - job.source_bytes if upcoming >= job.source_bytes else source
+        is_next_whole = low + 2 * job.piece <= job.window_bytes and upcoming + job.piece <= source + job.source_bytes
+        is_filled = False
         for entry in range(job.entries):
             read = read_at(job.table + entry * _READ_BYTES)
             start, stop = max(read.start, low), min(read.start + read.length, low + job.piece)
             place = _buffer(node, job, read.peer, node.step) + start - low
-            deliver(
-                node,
-                job,
-                place,
-                output + read.target + start - read.start,
-                stop - start,
-                upcoming if length > 0 else place,
-            )
+            target = output + read.target + start - read.start
+            if node.streams and is_next_whole and not is_filled and stop - start == job.piece:
+                buffer, is_filled = _buffer(node, job, node.rank, node.step + 1), True
+                deliver_and_refill(node, place, target, upcoming, buffer, job.piece)
+            else:
+                deliver(node, place, target, stop - start, upcoming if length > 0 else place)
     return AGREED
 
 
@@ -187,7 +205,7 @@ def _move_in_place(node: Any, job: Any, output: int) -> int:
         return outcome
     for entry in range(job.entries):
         read = read_at(job.table + entry * _READ_BYTES)
-        deliver(node, job, read.start, output + read.target, read.length, read.start + _READ_AHEAD)
+        deliver(node, read.start, output + read.target, read.length, read.start + READ_AHEAD)
     return meet(node, job.digest)
 
 
@@ -195,6 +213,7 @@ def _move_in_place(node: Any, job: Any, output: int) -> int:
 def run(node: Any, job: Any, source: int, output: int) -> int:
     """Agree and move. Nothing is written to the output unless all ranks hold the job's digest."""
     node.rounds += 1 - job.stage
+    node.streams = job.footprint - (job.source_bytes if source == output else 0) >= UNCACHED_BYTES
     if job.source_bytes + job.output_bytes > _BYTES_WORTH_THE_GIL:
         release_gil(node)
     if job.method == WHOLE:
@@ -209,7 +228,7 @@ def run(node: Any, job: Any, source: int, output: int) -> int:
         outcome = _move(node, job, source, output)
     else:
         outcome = _move_in_place(node, job, output)
-    if job.streams:
+    if node.streams:
         raw.finish_streaming()
     acquire_gil(node)
     return outcome

@@ -90,10 +90,14 @@ def _string_copy(builder: ir.IRBuilder, source: ir.Value, target: ir.Value, leng
         builder.asm(signature, "rep movsb", "={si},={di},={cx},0,1,2,~{memory}", [source, target, length], True)
 
 
-def _stream_line(builder: ir.IRBuilder, source: ir.Value, target: ir.Value) -> None:
+def _copy_line(builder: ir.IRBuilder, source: ir.Value, target: ir.Value, alignment: int = 1) -> ir.StoreInstr:
     line = ir.VectorType(_WORD, 8).as_pointer()
     value = builder.load(builder.inttoptr(source, line), align=1)
-    stored = builder.store(value, builder.inttoptr(target, line), align=64)
+    return builder.store(value, builder.inttoptr(target, line), align=alignment)
+
+
+def _stream_line(builder: ir.IRBuilder, source: ir.Value, target: ir.Value) -> None:
+    stored = _copy_line(builder, source, target, 64)
     stored.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
 
@@ -109,6 +113,7 @@ def _finish_streaming(builder: ir.IRBuilder) -> None:
 
 call_kernel = _of_words(3, types.void, _call_kernel)
 string_copy = _of_words(3, types.void, _string_copy)
+copy_line = _of_words(2, types.void, _copy_line)
 stream_line = _of_words(2, types.void, _stream_line)  # 64 bytes, to an aligned target, bypassing the caches
 finish_streaming = _of_words(0, types.void, _finish_streaming)  # a release store does not order streamed lines
 prefetch = _of_words(1, types.void, _prefetch)  # harmless at any address

@@ -24,6 +24,8 @@ NODE = _record(
     "spins",  # how often to look at a flag before yielding the core
     "addresses",  # room for a kernel's table of addresses
     "copy",  # the kernel that copies bytes
+    "scratch",  # room for a run of results on its way to a large output
+    "streams",  # the arrays of the running job are too large for the caches
     "idle",  # the Python function that a long wait calls
     "idles",  # how often this wait has called it
     "timed",  # whether a trace wants to know
@@ -60,9 +62,9 @@ JOB = _record(
     "output_size",
     "source_bytes",
     "output_bytes",
+    "footprint",  # bytes of input and output, for each rank that shares the caches
     "buffers",  # address of rank 0's first buffer
     "buffer_bytes",  # distance from one buffer to the next
-    "streams",  # the output is too large for the caches
     "slice_bytes",  # distance between the slices of a buffer
     "kernel",  # 0 if this rank computes nothing
     "sources",  # the kernel reads ranks 0 to sources - 1
@@ -112,6 +114,8 @@ EXCHANGE = _record(
     "expected",  # digest
     "allocate",
 )
+
+UNCACHED_BYTES = 16 << 20  # the footprint from which a job's arrays are taken to lie in main memory
 
 # Methods
 WHOLE = 0  # every rank publishes its input, and each reduces all that it needs

@@ -14,7 +14,7 @@ from mpicoll.transport.segment import Segment, share
 
 DIRECT_SCALARS = (float, np.float64, np.float32)  # `replay` reads these where they lie
 _UNWRAP = itemgetter(())
-SCRATCH_BYTES = 4096
+_SCRATCH_BYTES = 4096
 _SKEW = 2048  # large arrays start just past a page boundary, and copies are slow between addresses that nearly alias
 _LARGEST_RING, _RING_BYTES_PER_RANK = 2 << 20, 4 << 20
 _SPINS = 1000
@@ -49,8 +49,7 @@ class Node:
         self.flags = self.buffers + 2 * size * self.buffer_bytes
         self._idle, self.meter = idle, Meter()
         self._addresses = np.zeros(2 * size + 8, np.int64)
-        self._scratch = np.empty(SCRATCH_BYTES + 64, np.uint8)
-        self.scratch = -(-native.address_of(self._scratch) // 64) * 64
+        self._scratch = np.empty(_SCRATCH_BYTES + 64, np.uint8)
         self._replays = np.zeros(layout.REPLAY_SLOTS, layout.REPLAY)
         self._kept: list[object] = []
         self._record = new_record(
@@ -61,6 +60,7 @@ class Node:
             given_up=self.flags + 2 * size * layout.FLAG_BYTES,
             spins=0 if crowded else _SPINS,
             addresses=native.address_of(self._addresses),
+            scratch=-(-native.address_of(self._scratch) // 64) * 64,
             copy=copy_kernel(),
             idle=id(idle),
             replays=native.address_of(self._replays),

@@ -13,7 +13,7 @@ from mpicoll.algorithms.schedule import split_evenly
 from mpicoll.native import layout
 from mpicoll.reduction.kernels import Combiner, Kernel
 from mpicoll.reduction.types import Form
-from mpicoll.transport.node import SCRATCH_BYTES, Node, new_record
+from mpicoll.transport.node import Node, new_record
 from mpicoll.transport.task import Disagreed, Task
 
 _LINE = 64
@@ -22,8 +22,7 @@ _WHOLE_BYTES_FOR_TWO = 48 << 10  # two ranks move no fewer bytes by slicing, and
 _IN_OUTPUTS_BYTES = 64 << 10  # the least for which saving copies pays for the waits
 # While a buffer is in its owner's cache, reading it from another core takes it away, and the owner pays to get it back.
 # Sending a copy is then quicker. Past this size the buffer is in main memory anyway.
-_UNCACHED_BYTES = 16 << 20
-_UNCACHED_MOVE_BYTES = 36 << 20  # a string copy already skips reading its target, so bypassing the caches pays later
+_IN_PLACE_BYTES = layout.UNCACHED_BYTES // 2
 
 Fields = dict[str, Any]
 
@@ -70,8 +69,10 @@ def node_job(node: Node, task: Task, digest: int) -> NodeJob | None:
         "buffer_bytes": node.buffer_bytes,
     }
     widest = task.widest * task.itemsize(Form.RAW)
-    fields["streams"] = fields["output_bytes"] >= (_UNCACHED_BYTES if task.combiner else _UNCACHED_MOVE_BYTES)
-    in_place = task.shared_sources is not None and widest >= _UNCACHED_BYTES
+    # A root's lone output has all ranks' share of the cache. A broadcast's copy does not read its target anyway.
+    discount = {"reduce": node.size, "gather": node.size, "broadcast": 2}.get(task.collective, 1)
+    fields["footprint"] = fields["source_bytes"] + fields["output_bytes"] // discount
+    in_place = task.shared_sources is not None and widest >= _IN_PLACE_BYTES
     if task.combiner is None:
         fields |= _move_in_place(node, task) if in_place else _move(node, task)
     elif task.shared_outputs and widest >= _IN_OUTPUTS_BYTES and _outputs_can_hold_inputs(task, in_place):
@@ -79,7 +80,7 @@ def node_job(node: Node, task: Task, digest: int) -> NodeJob | None:
     elif in_place and (task.shared_outputs or task.collective != "allreduce"):
         fields |= _reduce_in_place(node, task, task.combiner)
     elif _slicing_pays(task, node.size, widest):
-        fields |= _reduce_sliced(node, task, task.combiner, fields["streams"])
+        fields |= _reduce_sliced(node, task, task.combiner)
     else:
         fields |= _reduce_whole(node, task, task.combiner)
     if widest <= layout.INLINE_BYTES and fields["method"] in (layout.WHOLE, layout.MOVE):
@@ -180,7 +181,7 @@ def _slice_bounds(task: Task, size: int) -> list[int]:
     ]
 
 
-def _reduce_sliced(node: Node, task: Task, combiner: Combiner, streams: bool) -> Fields:
+def _reduce_sliced(node: Node, task: Task, combiner: Combiner) -> Fields:
     bounds, collects = _slice_bounds(task, node.size), task.pattern.free_cut
     slice_bytes = min(_PIECE_BYTES, node.buffer_bytes // node.size) // _LINE * _LINE
     piece = slice_bytes // max(task.itemsize(Form.RAW), task.itemsize(Form.FINAL))
@@ -192,7 +193,7 @@ def _reduce_sliced(node: Node, task: Task, combiner: Combiner, streams: bool) ->
         "steps": _pieces(max(map(int.__sub__, bounds[1:], bounds)), piece) + collects,
         "piece": piece,
         "slice_bytes": slice_bytes if collects or node.size > 2 else 0,  # so that two ranks swap the very same lines
-        "kernel": _kernel(combiner, node.size, 2 if shares and wanted and not streams else 1),
+        "kernel": _kernel(combiner, node.size, 2 if shares and wanted else 1),
         "sources": node.size,
         "shares": shares,
         "collects": collects and wanted,
@@ -218,14 +219,10 @@ def _reduce_in_place(node: Node, task: Task, combiner: Combiner) -> Fields:
     start, stop = _slice_bounds(task, node.size)[node.rank : node.rank + 2] if sliced else (0, task.widest)
     sources = [source + start * task.itemsize(Form.RAW) for source in (task.shared_sources or ())[:inputs]]
     targets = [output + start * task.itemsize(Form.FINAL) for output in task.shared_outputs or ()]
-    piece = SCRATCH_BYTES // task.itemsize(Form.FINAL)
     return {
         "method": layout.IN_PLACE,
         "table": sources + (targets or [0]),
-        "steps": _pieces(stop - start, piece) if inputs else 0,
-        "piece": piece,
-        "count": stop - start,
-        "buffers": node.scratch,
+        "count": stop - start if inputs else 0,
         "kernel": _kernel(combiner, inputs),
         "sources": inputs,
     }

@@ -21,8 +21,21 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
 _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_HUGE_PAGE = 2 << 20
 
 mapped: "weakref.WeakValueDictionary[str, Segment]" = weakref.WeakValueDictionary()
+
+
+def _map(address: int | None, size: int, protection: int, flags: int, descriptor: int) -> int:
+    if (address := _libc.mmap(address, size, protection, flags, descriptor, 0)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return address
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
 
 
 class Segment:
@@ -30,10 +43,10 @@ class Segment:
 
     def __init__(self, descriptor: int, name: str, starts: list[int]) -> None:
         self.name, self.starts, size = name, starts, starts[-1]
-        self.address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
-        if self.address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        weakref.finalize(self, _libc.munmap, self.address, size).atexit = False
+        room = _map(None, size + _HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        weakref.finalize(self, _libc.munmap, room, size + _HUGE_PAGE).atexit = False
+        start = _round_up(room, _HUGE_PAGE)
+        self.address = _map(start, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
         mapped[name] = self
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (self.address, False)}
 
@@ -53,7 +66,8 @@ def share(rank: int, sizes: Sequence[int], exchange: Callable[[Any], list[Any]],
 
     `spare` bytes follow the parts. They take no memory until they are touched.
     """
-    starts = [0, *accumulate(-(-max(size, 1) // mmap.PAGESIZE) * mmap.PAGESIZE for size in sizes)]
+    page = _HUGE_PAGE if max(sizes) >= 2 * _HUGE_PAGE else mmap.PAGESIZE  # as NumPy chooses for its own arrays
+    starts = [0, *accumulate(_round_up(max(size, 1), page) for size in sizes)]
     name = f"mpicoll-{secrets.token_hex(8)}"
 
     def attempt(action: Callable[[], Any]) -> Any:
@@ -77,7 +91,10 @@ def share(rank: int, sizes: Sequence[int], exchange: Callable[[Any], list[Any]],
         descriptors.callback(os.close, descriptor)
         # Reserving now turns a later SIGBUS into an error, and puts the pages on this rank's NUMA node.
         os.posix_fallocate(descriptor, starts[rank], starts[rank + 1] - starts[rank])
-        return Segment(descriptor, name, [*starts, starts[-1] + spare])
+        segment = Segment(descriptor, name, [*starts, starts[-1] + spare])
+        if page == _HUGE_PAGE:  # only advice: a kernel before 6.1 declines it
+            _libc.madvise(segment.address + starts[rank], starts[rank + 1] - starts[rank], _MADV_COLLAPSE)
+        return segment
 
     with ExitStack() as descriptors:
         offer = exchange(attempt(create) if rank == 0 else None)[0]

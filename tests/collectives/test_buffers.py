@@ -57,13 +57,20 @@ def test_shared_buffers_on_all_ranks_or_only_some(each_comm, collective):
 
 @pytest.mark.parametrize("collective", REDUCTIONS + MOVEMENTS)
 def test_buffers_too_large_for_the_caches(comm, collective):
-    mebibytes = 37 if collective in ("broadcast", "alltoall") else 19
-    xs = inputs(comm.size, (mebibytes << 17) + 3, np.int64)
+    xs = inputs(comm.size, (17 << 17) + 3, np.int64)
     wanted = expected(collective, xs, comm.rank)
     for empty in (np.empty, comm.empty):
         x, room = empty(xs[0].shape, np.int64), empty(1 + (0 if wanted is None else len(wanted)), np.int64)
         x[:] = xs[comm.rank]
         assert_same(getattr(comm, collective)(x, out=room[1:]), wanted)
+
+
+@pytest.mark.parametrize(("dtype", "result"), [("f4", "f4"), ("f2", "f2"), ("i1", "i8"), ("f8", "f4")])
+def test_a_large_allreduce_in_place_or_into_another_type(comm, dtype, result):
+    length = (17 << 20) // max(np.dtype(dtype).itemsize, np.dtype(result).itemsize) + 5
+    x = np.resize((np.arange(61) * (comm.rank + 1) % 23).astype(dtype), length)
+    wanted = np.resize(sum(np.arange(61) * (rank + 1) % 23 for rank in range(comm.size)).astype(result), length)
+    assert_same(comm.allreduce(x, out=x if dtype == result else np.empty(length + 3, result)[3:]), wanted)
 
 
 @pytest.mark.parametrize("op", ["sum", "max"])
