@@ -34,6 +34,7 @@ from mpicoll.failure.guard import guarded
 from mpicoll.launching.startup import start_mpi
 from mpicoll.reduction.ops import Fold
 from mpicoll.tracing.trace import Trace
+from mpicoll.transport.express import Unsent
 from mpicoll.transport.fabric import retire_unused
 from mpicoll.transport.group import Group, first_group
 from mpicoll.transport.mpi import MPI
@@ -231,6 +232,10 @@ class Communicator:
         if result is NotImplemented or result is ...:
             with self._session:
                 return send_and_receive(self._group, x, dest, source, tag, out, already_sent=result is ...)
+        if type(result) is Unsent:
+            with self._session:
+                send_and_receive(self._group, x, dest, None, tag, None, already_sent=False)
+            return result.received
         return result
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> np.ndarray:

@@ -102,7 +102,7 @@ def elementwise_plan(
     plan_for: Callable[[tuple[int, ...]], ArrayPlan],
     copies: bool = False,
 ) -> Plan:
-    if prod(shape) * itemsize > 2 * _SLAB_BYTES and (copies or not all_dense(calls)) and common_device(calls) == CPU:
+    if prod(shape) * itemsize > 4 * _SLAB_BYTES and (copies or not all_dense(calls)) and common_device(calls) == CPU:
         return SlabPlan(shape, itemsize, plan_for)
     return plan_for(shape)
 

@@ -44,12 +44,11 @@ def send_and_receive(group: Group, x: Any, dest: Any, source: Any, tag: Any, out
 
 
 def _may_replay(group: Group, arguments: tuple[Any, ...], value: Any, letter: Letter | None) -> bool:
-    """Whether all that a call like this one needs is to copy the bytes of small NumPy arrays."""
+    """Whether all that a call like this one needs is to copy the bytes of NumPy arrays."""
     x, out, dest, source, _ = arguments
 
     def is_plain(array: Any) -> bool:
-        small = type(array) is np.ndarray and group.local is not None and array.nbytes < group.local.longest_frame
-        return small and _is_builtin(array.dtype)
+        return type(array) is np.ndarray and _is_builtin(array.dtype)
 
     if not (group.local and all(number is None or isinstance(number, int | np.integer) for number in arguments[2:])):
         return False

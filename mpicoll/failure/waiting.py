@@ -148,3 +148,10 @@ class GroupWait(Wait):
     def _time_out(self, error: CollectiveTimeout) -> NoReturn:
         self._group.break_off(error)
         raise error
+
+
+class StreamWait(GroupWait):
+    """A wait in the middle of a send that both ranks have begun. It ends soon, so a failed guard lets it finish."""
+
+    def _look_for_failures(self, waited: float) -> None:
+        self._group.check_unbroken()

@@ -8,8 +8,9 @@ from typing import Any
 
 import numba
 
-from mpicoll.native import channels, driver, relay
+from mpicoll.native import channels, driver, relay, rendezvous
 from mpicoll.native import intrinsics as raw
+from mpicoll.native.flags import acquire_gil
 from mpicoll.native.intrinsics import array_at, compiled, mix
 from mpicoll.native.layout import AGREED, DISAGREED, EXCHANGE, FAILED, JOB, NODE, RELAY, REPLAY, REPLAY_SLOTS
 
@@ -81,9 +82,14 @@ def _out_of_memory(node: Any) -> int:
 
 
 @compiled
+def _overlap(job: Any, source: int, output: int) -> bool:
+    return source < output + job.output_bytes and output < source + job.source_bytes
+
+
+@compiled
 def _replay_job(node: Any, job: Any, x: int, result: int) -> int:
     source, output = _data(node, x), _data(node, result)
-    if source != output and source < output + job.output_bytes and output < source + job.source_bytes:
+    if source != output and _overlap(job, source, output):
         return _share(node.missed)
     node.busy = 1
     if job.allocate == 0:
@@ -139,9 +145,31 @@ def replay(state: int, arguments: int, count: int) -> int:
     return result
 
 
+@compiled
+def _exchange(node: Any, job: Any, source: int, result: int) -> int:
+    output = _data(node, result)
+    is_sent = job.to == 0 or (job.source_bytes < job.large and channels.put(node, job, source))
+    is_received = job.origin == 0
+    if not is_sent and (job.source_bytes < job.large or _overlap(job, source, output)):
+        return _share(node.missed)
+    if max(job.source_bytes, job.output_bytes) >= job.large:
+        sends, receives = rendezvous.match(node, job, not is_sent, job.output_bytes >= job.large)
+        is_whole = rendezvous.stream(node, job, sends, receives, source, output)
+        acquire_gil(node)
+        if not is_whole:
+            return 0
+        if receives and not (is_sent or sends):
+            return raw.call_with(job.unsent, result)
+        is_sent, is_received = is_sent or sends, is_received or receives
+    if not is_sent:
+        return _share(node.missed)
+    is_received = is_received or (job.output_bytes < job.large and channels.take(node, job, output))
+    return _share(result if is_received else node.half_done)
+
+
 @_builtin
 def exchange(state: int, arguments: int, count: int) -> int:
-    """`replay` for sendrecv. It returns `...` if it has done the sending and leaves the receiving to Python."""
+    """`replay` for sendrecv. It returns `...` if only the receiving is left to Python, or `Unsent` for the sending."""
     node = node_at(array_at(state).data)
     found = _look_up(node, arguments, count)
     if found == 0 or raw.load_acquire(node.given_up) > node.first_step:
@@ -149,19 +177,15 @@ def exchange(state: int, arguments: int, count: int) -> int:
     job, x, out = exchange_at(found), _packed(node, raw.load(arguments)), raw.load(arguments + 8)
     if x == 0:
         return _out_of_memory(node)
-    sent = job.to == 0 or channels.put(node, job, _data(node, x))
-    raw.decrease_references(x)
-    if not sent or job.origin == 0:
-        return _share(node.none if sent else node.missed)
     node.busy = 1
-    result = raw.call_object(job.allocate) if out == node.none else _share(out)
-    taken = result != 0 and channels.take(node, job, array_at(result).data)
+    result = (
+        _share(node.none) if job.origin == 0 else raw.call_object(job.allocate) if out == node.none else _share(out)
+    )
+    outcome = _exchange(node, job, _data(node, x), result) if result else _out_of_memory(node)
     node.busy = 0
-    if taken:
-        return result
-    raw.clear_exception()
     raw.decrease_references(result)
-    return _share(node.half_done)
+    raw.decrease_references(x)
+    return outcome
 
 
 @_builtin

@@ -79,7 +79,7 @@ def wait_briefly(node: Any, flag: int, step: int) -> bool:
 
 
 @compiled
-def _wait(node: Any, flag: int, step: int) -> bool:
+def wait(node: Any, flag: int, step: int) -> bool:
     if wait_briefly(node, flag, step):
         return True
     while raw.load_acquire(flag) < step:
@@ -103,7 +103,7 @@ def meet(node: Any, digest: int) -> int:
             theirs = node.flags + turn(node, peer, step) * FLAG_BYTES
             if raw.load_acquire(theirs) < step:
                 start_waiting(node)
-                arrived = _wait(node, theirs, step)
+                arrived = wait(node, theirs, step)
                 stop_waiting(node)
                 if not arrived:
                     return FAILED

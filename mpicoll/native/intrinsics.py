@@ -50,6 +50,13 @@ store_release = _of_words(
 )
 
 
+def _swap_if(builder: ir.IRBuilder, address: ir.Value, old: ir.Value, new: ir.Value) -> ir.Value:
+    return builder.extract_value(builder.cmpxchg(_word_at(builder, address), old, new, "acq_rel", "acquire"), 1)
+
+
+swap_if = _of_words(3, types.boolean, _swap_if)
+
+
 def numbers_at(number: Any) -> Any:
     """An intrinsic that views the memory at an address as a C array of a Numba type."""
     pointer = numba.core.registry.cpu_target.target_context.get_value_type(number).as_pointer()

@@ -28,6 +28,7 @@ NODE = _record(
     "streams",  # the arrays of the running job are too large for the caches
     "idle",  # the Python function that a long wait calls
     "idles",  # how often this wait has called it
+    "partner",  # the group's rank that this wait is streaming an array with, or NOBODY
     "timed",  # whether a trace wants to know
     "waited",  # nanoseconds, since Python last cleared it
     "thread",  # CPython's thread state, while the GIL is released
@@ -46,6 +47,8 @@ NODE = _record(
     "missed",
     "half_done",
 )
+
+NOBODY = -1
 
 REPLAY = _record("signature", "job")
 REPLAY_SLOTS = 2048
@@ -83,7 +86,8 @@ JOB = _record(
 READ = _record("peer", "start", "target", "length")  # an entry of a move's list
 
 # Point to point. A ring starts with its head, which counts the bytes ever written, and then its tail.
-RING_TAIL, RING_DATA = 128, 256
+# The words after those are for `rendezvous.py`.
+RING_TAIL, RING_TICKET, RING_FILLED, RING_EMPTIED, RING_DATA = range(128, 768, 128)
 # A frame is this, then the payload, then a label: the pickled tag and description.
 FRAME = _record("length", "payload_bytes", "label_bytes", "digest", "number", "clock")
 FRAME_BYTES = FRAME.itemsize
@@ -103,8 +107,13 @@ CHANNEL = _record(
 
 # One prepared sendrecv.
 EXCHANGE = _record(
+    "dest",  # ranks of the group
+    "source",
     "to",  # address of the channel to send on, or 0
     "source_bytes",
+    "output_bytes",
+    "large",  # bytes from which an array goes by rendezvous
+    "piece",  # bytes that it then moves at a time
     "frame_bytes",
     "label",
     "label_bytes",
@@ -112,6 +121,7 @@ EXCHANGE = _record(
     "clock",  # address of the count of guards entered and left
     "origin",  # address of the channel to receive from, or 0
     "expected",  # digest
+    "unsent",  # the Python class that wraps what was received, if the sending is left to Python
     "allocate",
 )
 

@@ -1,6 +1,6 @@
-"""Repeated sends and receives of small arrays within a node, which go through shared memory with no Python.
+"""Repeated sends and receives of arrays within a node, which go through shared memory with no Python.
 
-It is only ever a short cut. A message that does not fit goes as a letter, and a frame that is not the one expected is
+It is only ever a short cut. A message that cannot take it goes as a letter, and a frame that is not the one expected is
 turned into a letter. Every message between two ranks has a number, which keeps the two routes in one order.
 """
 
@@ -9,7 +9,8 @@ import hashlib
 import pickle
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,14 @@ from mpicoll.native import layout
 from mpicoll.transport.node import Node, new_record
 
 _LINE = 64
+_PIECE_BYTES = 128 << 10
+_LABEL_ROOM = 1024
+
+
+class Unsent(NamedTuple):
+    """A sendrecv has received this, and has yet to send."""
+
+    received: Any
 
 
 def _digest(tag: int, description: Any) -> int:
@@ -55,7 +64,10 @@ class Express:
         if not {dest, source} <= {None, *self._channels}:
             return
         label, allocate = np.frombuffer(pickle.dumps((tag, sent)), np.uint8), None
-        job = new_record(layout.EXCHANGE, clock=native.address_of(clock))
+        job = new_record(layout.EXCHANGE, clock=native.address_of(clock), unsent=id(Unsent))
+        job["dest"], job["source"] = dest or 0, source or 0
+        job["large"] = max(1, self._node.longest_frame - _LABEL_ROOM)
+        job["piece"] = min(_PIECE_BYTES, self._node.longest_frame)
         if dest is not None:
             job["frame_bytes"] = -(-(layout.FRAME_BYTES + x.nbytes + len(label)) // _LINE) * _LINE
             job["to"], job["digest"] = native.address_of(self._channels[dest]), _digest(tag, sent)
@@ -63,6 +75,6 @@ class Express:
         if source is not None:
             allocate = partial(np.empty, received[0], np.dtype(received[1]))
             job["origin"], job["expected"] = native.address_of(self._channels[source]), _digest(tag, received)
-            job["allocate"] = id(allocate)
-        if job["frame_bytes"] <= self._node.longest_frame:
+            job["allocate"], job["output_bytes"] = id(allocate), prod(received[0]) * np.dtype(received[1]).itemsize
+        if job["source_bytes"] >= job["large"] or job["frame_bytes"] <= self._node.longest_frame:
             self._node.remember(job, (job, label, allocate, self), x, out, "sendrecv", dest, source, tag)

@@ -18,16 +18,16 @@ from mpicoll.errors import ArgumentValueError, Error, RankError
 from mpicoll.failure import guard, process
 from mpicoll.failure.location import locate
 from mpicoll.failure.notices import Broken, LeftGuard
-from mpicoll.failure.waiting import FirstWait, GroupWait, seconds_to_report
+from mpicoll.failure.waiting import FirstWait, GroupWait, StreamWait, seconds_to_report
 from mpicoll.launching.segments import unlink_mpich_segments
-from mpicoll.native.layout import AGREED, DISAGREED, FAILED
+from mpicoll.native.layout import AGREED, DISAGREED, FAILED, NOBODY
 from mpicoll.payloads.devices import GPU
 from mpicoll.transport.agreement import Agreement
 from mpicoll.transport.executor import ScheduledJob
 from mpicoll.transport.fabric import Fabric
 from mpicoll.transport.meter import Meter
 from mpicoll.transport.mpi import MPI
-from mpicoll.transport.node import HELD, IDLES, OUTCOME, ROUNDS, Node
+from mpicoll.transport.node import HELD, IDLES, OUTCOME, PARTNER, ROUNDS, Node
 from mpicoll.transport.node_jobs import NodeJob, node_job
 from mpicoll.transport.post import Post
 from mpicoll.transport.riding import riding_job
@@ -178,7 +178,8 @@ class Group:
         assert self.local is not None
         try:
             if self.local.words[IDLES] == 0:
-                self._node_wait = GroupWait(self)
+                partner = self.local.words[PARTNER]
+                self._node_wait = GroupWait(self) if partner == NOBODY else StreamWait(self, lambda: [partner])
             self._node_wait.idle()
         except BaseException as error:
             self.interrupt(error)

@@ -21,8 +21,8 @@ _SPINS = 1000
 _STEPS_PER_RESET = 1 << 44
 
 # Indexes into `Node.words`, which is much quicker to reach from Python than a NumPy record.
-ROUNDS, BUSY, HELD, OUTCOME, IDLES, TIMED, WAITED = map(
-    (layout.NODE.names or ()).index, ("rounds", "busy", "held", "outcome", "idles", "timed", "waited")
+ROUNDS, BUSY, HELD, OUTCOME, IDLES, PARTNER, TIMED, WAITED = map(
+    (layout.NODE.names or ()).index, ("rounds", "busy", "held", "outcome", "idles", "partner", "timed", "waited")
 )
 
 
@@ -63,6 +63,7 @@ class Node:
             scratch=-(-native.address_of(self._scratch) // 64) * 64,
             copy=copy_kernel(),
             idle=id(idle),
+            partner=layout.NOBODY,
             replays=native.address_of(self._replays),
             ndarray=id(np.ndarray),
             **{kind.__name__: id(kind) for kind in DIRECT_SCALARS},

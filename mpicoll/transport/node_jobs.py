@@ -22,7 +22,7 @@ _WHOLE_BYTES_FOR_TWO = 48 << 10  # two ranks move no fewer bytes by slicing, and
 _IN_OUTPUTS_BYTES = 64 << 10  # the least for which saving copies pays for the waits
 # While a buffer is in its owner's cache, reading it from another core takes it away, and the owner pays to get it back.
 # Sending a copy is then quicker. Past this size the buffer is in main memory anyway.
-_IN_PLACE_BYTES = layout.UNCACHED_BYTES // 2
+_IN_PLACE_BYTES = layout.UNCACHED_BYTES
 
 Fields = dict[str, Any]
 

@@ -1,6 +1,10 @@
+import time
+
 import numpy as np
 import pytest
 from oracle import assert_same, data
+
+from mpicoll import communicator
 
 pytestmark = pytest.mark.ranks(2, 3)
 
@@ -79,3 +83,34 @@ def test_a_repeated_exchange_still_notices_another_shape_or_dtype(comm):
         with pytest.raises(TypeError, match="int32"):
             comm.sendrecv(np.arange(6, dtype=np.int32), other, other, out=out)
         assert_same(comm.recv(other), np.arange(6, dtype=np.int32))
+
+
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize("in_place", [False, True])
+def test_repeated_large_exchanges_whether_or_not_the_ranks_come_together(comm, in_place):
+    right, left, rng = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size, np.random.default_rng(0)
+    for _ in range(8):
+        lengths = rng.choice([5, 270_001, 600_000], 1 if in_place else comm.size)
+        own, theirs = (data(rank, lengths[rank % len(lengths)]) for rank in (comm.rank, left))
+        for turn, late in enumerate(rng.integers(4 * comm.size, size=12)):
+            x = own + turn
+            comm.barrier()
+            time.sleep(0.002) if late == comm.rank else None
+            assert_same(comm.sendrecv(x, right, left, out=x if in_place else None), theirs + turn)
+
+
+@pytest.mark.ranks(2)
+def test_a_repeated_large_exchange_needs_no_python(comm, monkeypatch):
+    if comm.local_size < 2:
+        pytest.skip("needs both ranks on one node")
+    other, slow_calls, slow = 1 - comm.rank, [], communicator.send_and_receive
+    monkeypatch.setattr(communicator, "send_and_receive", lambda *a, **k: slow_calls.append(1) or slow(*a, **k))
+    x, out = data(comm.rank, 2_200_003), np.empty(2_200_003, np.float32)
+    for _ in range(200):  # until both happen to come together
+        slow_calls.clear()
+        comm.barrier()
+        comm.sendrecv(x, other, other, out=out)
+        if comm.allreduce(not slow_calls, "all"):
+            break
+        out.fill(0)
+    assert_same(out, data(other, 2_200_003))

@@ -116,7 +116,7 @@ class Part:
             mistake = rng.choice(MISTAKES), rng.randrange(comm.size), rng.choice([1, 1000, 30_000])
             tally["uncaught mistakes"] += not mistake_is_caught(comm, *mistake)
         elif kind < 0.1:
-            length = rng.choice([0, 3, 3, 3, 1000, 1000, 40_000, 200_000])
+            length = rng.choice([0, 3, 3, 3, 1000, 1000, 40_000, 200_000, 300_000])
             tally["wrong"] += not shift_is_right(comm, length, rng.randrange(comm.size), seed)
         else:
             if kind < 0.3 or not self.recent:  # the rest repeat a recent call, on new values, as programs do
