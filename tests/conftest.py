@@ -38,7 +38,8 @@ def command(tmp_path):
     """Run any command in `tmp_path`. A value of None in `env` unsets that variable."""
 
     def run(*words, timeout=30, env=None, meanwhile=None):
-        merged = find_launcher().environment() | (env or {})
+        # Unbuffered, a print is several writes, between which another rank's may come.
+        merged = find_launcher().environment() | {"PYTHONUNBUFFERED": None} | (env or {})
         environment = {name: str(value) for name, value in merged.items() if value is not None}
         started = time.monotonic()
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}

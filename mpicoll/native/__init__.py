@@ -1,6 +1,6 @@
 """Machine code made at run time, by Numba and by its code generator, llvmlite.
 
-Control flow is written for Numba, and cached on disk as object code, so a warm start never imports Numba. Arithmetic
+Control flow is written for Numba, and cached on disk as object code, and a rank never imports Numba. Arithmetic
 is emitted as explicit vectors, which takes milliseconds for each op and dtype and needs no cache.
 """
 
@@ -24,8 +24,8 @@ def why_unavailable() -> str | None:
         builtin("address")
     except ImportError as error:
         return f"Numba cannot be imported ({error})"
-    except Exception as error:  # a build for another NumPy raises SystemError, and one without its LLVM, OSError
-        return f"Numba does not work ({type(error).__name__}: {str(error).strip().partition(os.linesep)[0]})"
+    except Exception as error:  # the build failed, or llvmlite has no LLVM
+        return f"Numba does not work ({str(error).strip().partition(os.linesep)[0]})"
     return None
 
 

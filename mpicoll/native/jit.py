@@ -2,12 +2,12 @@
 
 import hashlib
 import os
+import subprocess
 import sys
 import tempfile
 import threading
 from contextlib import ExitStack, suppress
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,6 +15,8 @@ import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 from platformdirs import user_cache_path
+
+from mpicoll.launching.task import without_launcher
 
 _lock = threading.RLock()
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -34,7 +36,7 @@ def _new_machine() -> llvm.TargetMachine:
     )
 
 
-_machine = cache(_new_machine)
+machine = cache(_new_machine)
 
 
 @cache
@@ -55,7 +57,7 @@ def _load(object_code: bytes, names: list[str]) -> list[int]:
 def compile_function(assembly: str, name: str) -> int:
     """The address of a function given as LLVM text. Its name must be unique in the process."""
     with _lock:
-        return _load(_machine().emit_object(llvm.parse_assembly(assembly)), [name])[0]
+        return _load(machine().emit_object(llvm.parse_assembly(assembly)), [name])[0]
 
 
 def cache_directory() -> Path | None:
@@ -118,21 +120,13 @@ def _build_once(module: str, path: Path | None) -> bytes:
 
 
 def _build(module: str) -> bytes:
-    llvm.initialize_native_asmparser()  # for inline assembly
-    exports = import_module(module).EXPORTS
-    with _lock:
-        linked = llvm.parse_assembly("")
-        for name, function in exports.items():
-            part = llvm.parse_assembly(function.inspect_llvm())
-            for symbol in (*part.functions, *part.global_variables):
-                if symbol.name == function.native_name:
-                    symbol.name = f"{module}.{name}"
-                elif not symbol.is_declaration:
-                    symbol.linkage = "internal"
-            linked.link_in(part)
-        # With everything else internal, LLVM sees that nothing raises and drops the calls into Numba's run time.
-        passes = llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options(speed_level=2))
-        passes.getModulePassManager().run(linked, passes)
-        if needed := [symbol.name for symbol in linked.functions if symbol.name.startswith(("numba_", "NRT_"))]:
-            raise ImportError(f"this version of Numba makes code that needs its run time: {', '.join(needed)}")
-        return " ".join(exports).encode() + b"\n" + _machine().emit_object(linked)
+    """In another process, so that Numba's settings for this one neither apply nor change, and its memory is freed."""
+    environment = {name: value for name, value in without_launcher(os.environ).items() if not name.startswith("NUMBA_")}
+    # Numba would optimize each function again in each of its callers. The builder does it once.
+    environment |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    with open(os.memfd_create(module), "rb") as product:
+        command = [sys.executable, "-P", "-m", "mpicoll.native.builder", module, f"/dev/fd/{product.fileno()}"]
+        built = subprocess.run(command, env=environment, pass_fds=[product.fileno()], input=b"", capture_output=True)
+        if built.returncode:
+            raise RuntimeError(built.stderr.decode(errors="replace").strip() or f"status {built.returncode}")
+        return product.read()

@@ -10,10 +10,12 @@ from mpicoll.launching.launcher import find_launcher
 from mpicoll.native import jit
 
 ONE_CALL = """
-import numpy as np, mpicoll as mc
+import sys, numpy as np, mpicoll as mc
+started = []
+sys.addaudithook(lambda event, details: event == "subprocess.Popen" and started.extend(details[1]))
 comm = mc.world()
 assert comm.allreduce(np.arange(3)).tolist() == [0, comm.size, 2 * comm.size]
-print(comm.engine, "compiled" * ("numba" in __import__("sys").modules))
+print(comm.engine, "compiled" * ("mpicoll.native.builder" in started))
 """
 EVERY_KERNEL = """
 import numpy as np, mpicoll as mc
