@@ -28,15 +28,19 @@ def _list_sources(node: Any, job: Any, offset: int, own: int) -> int:
 
 @compiled
 def _reduce_piece(node: Any, job: Any, offset: int, own: int, place: int, target: int, left: int) -> None:
-    """Leave the result at a `place` in shared memory, or a `target` in the output, or both. The other is 0."""
+    """Leave the result at a `place` in shared memory and a `target` in the output. Either may be 0, for none."""
     streams, done = node.streams and target != 0, 0
     while done < left:
         read, written = done * job.source_size, done * job.output_size
         count = next_run(target + written, job.output_size, left - done) if streams else left
         first = place + written if place else node.scratch if streams else target
         targets = _list_sources(node, job, offset + read, own + read)
-        raw.store(targets, first)
-        raw.store(targets + 8, first if streams else target)
+        if job.writes_back:
+            for rank in range(job.sources):
+                raw.store(targets + 8 * rank, first if rank == node.rank else raw.load(node.addresses + 8 * rank))
+        else:
+            raw.store(targets, first)
+            raw.store(targets + 8, first if streams else target)
         raw.call_kernel(job.kernel, node.addresses, count)
         if streams:
             deliver(node, first, target + written, count * job.output_size, own + read + READ_AHEAD)
@@ -68,18 +72,18 @@ def _piece_of(job: Any, rank: int, index: int) -> tuple[int, int]:
 
 @compiled
 def _result_place(node: Any, job: Any, owner: int, step: int) -> int:
-    """Where `owner` leaves the piece that it reduces after `step`, for the others to read after the next.
+    """Where `owner` leaves the piece that it reduces after `step`, for this rank to read after the next.
 
-    With swapping buffers that is over the operand that it came from, so those lines cross once in each direction.
+    Where it fits, that is over this rank's operand, so those lines carry data each time they change cores.
     """
-    return _buffer(node, job, owner, step + 1) + owner * job.slice_bytes
+    buffer = _buffer(node, job, node.rank, step) if job.writes_back else _buffer(node, job, owner, step + 1)
+    return buffer + owner * job.slice_bytes
 
 
 @compiled
 def _goes_in_early(node: Any, job: Any, peer: int, index: int) -> bool:
     """Whether a piece goes in as the result of the last but one comes out, and not just before its own step."""
-    can_pair = node.streams and job.collects and job.source_size == job.output_size
-    return can_pair and index >= 2 and _piece_of(job, peer, index)[1] == job.piece
+    return node.streams and job.writes_back and index >= 2 and _piece_of(job, peer, index)[1] == job.piece
 
 
 @compiled
@@ -95,7 +99,7 @@ def _reduce_sliced(node: Any, job: Any, source: int, output: int) -> int:
         if outcome != AGREED:
             return outcome
         start, count = _piece_of(job, node.rank, index)
-        place = _result_place(node, job, node.rank, node.step) if job.shares else 0
+        place = _result_place(node, job, node.rank, node.step) if job.shares and not job.writes_back else 0
         target = output + (start - job.output_start) * job.output_size if job.output_bytes else 0
         _reduce_piece(node, job, node.rank * job.slice_bytes, source + start * job.source_size, place, target, count)
         for peer in range(node.size if job.collects and index > 0 else 0):

@@ -6,6 +6,7 @@ release order, and loads every other rank's flag with acquire order until it hol
 - After step s, everything that any rank wrote before step s is visible.
 - A rank finishes reading the buffers of step s before it raises its flag for s + 1, and their owners refill them only
   after step s + 1. No closing barrier is needed.
+- In that time it may also leave a result in another's buffer, which the owner reads after step s + 1, before refilling.
 - Two ranks need only two buffers: the one that a rank reads after step s is one that the other is done with, so the
   reader fills it for step s + 1. Every cache line then carries data each time it changes cores.
 """

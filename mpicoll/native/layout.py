@@ -72,6 +72,7 @@ JOB = _record(
     "kernel",  # 0 if this rank computes nothing
     "sources",  # the kernel reads ranks 0 to sources - 1
     "shares",  # whether other ranks need this rank's input, or its slice of the result
+    "writes_back",  # whether each rank's operand is overwritten with the result
     "output_start",  # the index of the output's first element in the whole result
     "collects",  # whether this rank needs the other ranks' slices of the result
     "window_start",  # the stretch of the source that others read, which may wrap around its end

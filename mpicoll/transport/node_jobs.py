@@ -187,15 +187,17 @@ def _reduce_sliced(node: Node, task: Task, combiner: Combiner) -> Fields:
     piece = slice_bytes // max(task.itemsize(Form.RAW), task.itemsize(Form.FINAL))
     wanted = bool(task.wants(node.rank, node.size))
     shares = collects and not (task.collective == "reduce" and wanted)
+    writes_back = task.collective == "allreduce" and _keeps_size(task)
     return {
         "method": layout.SLICED,
         "table": bounds,
         "steps": _pieces(max(map(int.__sub__, bounds[1:], bounds)), piece) + collects,
         "piece": piece,
         "slice_bytes": slice_bytes if collects or node.size > 2 else 0,  # so that two ranks swap the very same lines
-        "kernel": _kernel(combiner, node.size, 2 if shares and wanted else 1),
+        "kernel": _kernel(combiner, node.size, node.size if writes_back else 2 if shares and wanted else 1),
         "sources": node.size,
         "shares": shares,
+        "writes_back": writes_back,
         "collects": collects and wanted,
         "output_start": 0 if collects else bounds[node.rank],
     }
