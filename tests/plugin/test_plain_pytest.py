@@ -66,7 +66,9 @@ def test_merely_installed_it_loads_next_to_nothing(suite):
         def comm(): return "a fixture of the suite's own"
 
         def test_modules(comm):
-            assert not {"mpi4py", "numpy", "psutil", "mpicoll.launching", "mpicoll.testing.feeder"} & set(sys.modules)
+            assert not {"mpi4py", "numba", "numpy", "psutil"} & set(sys.modules)
+            ours = {name for name in sys.modules if name.startswith("mpicoll.") and name.count(".") > 1}
+            assert ours == {"mpicoll.failure.process", "mpicoll.launching.task", "mpicoll.testing.plugin"}
     """
     assert suite(source, env={"SLURM_STEP_NUM_TASKS": 4}).outcomes == {"test_modules": "passed"}
 
