@@ -130,10 +130,15 @@ def check_out(out: np.ndarray, shape: Shape) -> None:
         raise ArgumentValueError("out is read-only")
 
 
+def check_mean_of_nothing(result: np.dtype, shape: Shape) -> None:
+    if kind(result) in "biu":
+        raise ArgumentValueError(f"the mean of no values, in shape {shape}, is NaN, which is no {result}")
+
+
 def _fill_empty(reduction: Reduction, count: int, shape: Shape) -> Fill:
     op = reduction.op
-    if count == 0 and op.averages and kind(reduction.result) in "biu":
-        raise ArgumentValueError(f"the mean of no values, in shape {shape}, is NaN, which is no {reduction.result}")
+    if count == 0 and op.averages:
+        check_mean_of_nothing(reduction.result, shape)
 
     def fill(x: np.ndarray, out: np.ndarray) -> None:
         if out.size:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from mpicoll.errors import ArgumentTypeError, ArgumentValueError
+from mpicoll.reduction.axis_plan import check_mean_of_nothing
 from mpicoll.reduction.exact import needs_exact_sum
 from mpicoll.reduction.ops import OPS, Op, find_op
 from mpicoll.reduction.types import kind, reduction_for
@@ -49,6 +50,8 @@ def _plain_rule(name: str, ndim: int, axis: int | None, keepdims: bool, source: 
 def reduce_along(x: Any, name: str, axis: Any, keepdims: bool, dtype: Any = None) -> Any:
     """With the op table's type rules, which convert to `dtype` once, at the end."""
     rule, dtype = _rule(name, as_axes_of(x, axis), keepdims, x.dtype, None if dtype is None else np.dtype(dtype))
+    if name == "mean" and not rule._count(x):
+        check_mean_of_nothing(dtype, x.shape)
     result = rule(x)
     if rule.op.name != name:  # a mean of integers as an integer, which truncates toward zero
         result = (result - np.fmod(result, rule._count(x))) // rule._count(x)
