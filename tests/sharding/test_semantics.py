@@ -23,6 +23,27 @@ def test_mean_over_unequal_and_empty_pieces_is_exact(comm):
     assert_matches(rows(comm, data).mean(0), data.mean(0))
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("source", ["i2", "f4"])
+def test_the_mean_of_no_values_is_never_given_as_an_integer(comm, source):
+    nothing = rows(comm, np.zeros((0, 3), source))
+    with pytest.raises(ValueError, match="mean of no values"):
+        mc.reduce_axis(nothing, "mean", 0, dtype=np.int16)
+    with pytest.raises(ValueError, match="mean of no values"):
+        nothing.mean(0, dtype=np.int16)
+    assert mc.reduce_axis(nothing, "mean", 1, dtype=np.int16).shape == (0,)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("index", [-1, np.array(-1)])
+def test_an_ellipsis_keeps_an_element_an_array_that_refuses_a_lossy_update(comm, index):
+    a = rows(comm, np.arange(4))
+    with pytest.raises(TypeError, match="Cannot cast"):
+        a[index, ...] += 1.5
+    a[index] += 1.5
+    assert a.gather().tolist() == [0, 1, 2, 4]
+
+
 @pytest.mark.ranks(3)
 def test_a_sum_is_a_number_on_every_rank_and_on_one_alone(comm):
     a = rows(comm, np.ones((6, 1)))

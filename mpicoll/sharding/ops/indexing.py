@@ -200,7 +200,8 @@ def getitem(x: Any, key: Any) -> Any:
     parsed = _parse(entries, x.shape)
     if parsed.arrays:
         x, axis, indices = _for_arrays(x, parsed)
-        return in_index_order(taking.Take(axis)(x, *indices), x, axis, len(indices))
+        taken = in_index_order(taking.Take(axis)(x, *indices), x, axis, len(indices))
+        return as_zero_d_array(taken, any(entry is Ellipsis for entry in entries))
     return as_zero_d_array(_basic(x, parsed).copy(), False) if parsed.is_element else _basic(x, parsed)
 
 
