@@ -182,6 +182,7 @@ def test_an_application_may_start_and_finalize_mpi_itself(run):
     assert finished.stdout.count("MPI has been finalized") == 2
 
 
+@pytest.mark.slow
 def test_thousands_of_communicators_closed_or_dropped(run):
     source = """
         import gc

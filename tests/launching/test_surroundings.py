@@ -60,6 +60,7 @@ def test_numba_missing_on_one_rank_puts_all_on_messages(job):
     assert lines_of(done) == ["messages, because Numba cannot be imported (it is not installed)"] * 3
 
 
+@pytest.mark.slow
 def test_one_of_eight_ranks_replaces_a_corrupt_cache_entry(job, tmp_path):
     entry = tmp_path / f"mpicoll.native.entry-{jit._cache_key('mpicoll.native.entry')}.o"
     entry.write_bytes(b"cut short")
@@ -69,6 +70,7 @@ def test_one_of_eight_ranks_replaces_a_corrupt_cache_entry(job, tmp_path):
     assert lines_of(job(ONE_CALL, env=cache)) == ["shared memory"] * 2
 
 
+@pytest.mark.slow
 def test_a_rank_with_nowhere_to_cache_joins_one_whose_cache_is_warm(job):
     jit.load_cached("mpicoll.native.entry")
     unwritable = (

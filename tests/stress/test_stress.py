@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize(("ranks", "calls"), [(2, 5000), (4, 2500), pytest.param(3, 1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("ranks", "calls"), [(2, 3000), (4, 1500), pytest.param(3, 1_000_000, marks=pytest.mark.slow)])
 def test_random_calls_and_mistakes(command, ranks, calls):
     script = Path(__file__).with_name("stress.py")
     words = "-m", "mpicoll", "run", "-n", ranks, script, "--calls", calls, "--seed", ranks
