@@ -34,12 +34,13 @@ def survivors_of(job, patience=2):
 
 
 @pytest.fixture
-def command(tmp_path):
+def command(tmp_path, monkeypatch):
     """Run any command in `tmp_path`. A value of None in `env` unsets that variable."""
+    # Unbuffered, a print is several writes, between which another rank's may come.
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
 
     def run(*words, timeout=30, env=None, meanwhile=None):
-        # Unbuffered, a print is several writes, between which another rank's may come.
-        merged = find_launcher().environment() | {"PYTHONUNBUFFERED": None} | (env or {})
+        merged = find_launcher().environment() | (env or {})
         environment = {name: str(value) for name, value in merged.items() if value is not None}
         started = time.monotonic()
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
