@@ -38,9 +38,10 @@ def _can_start_mpi() -> bool:
 
 def _fail(task: Task, status: int) -> None:
     say(f"rank {task.rank} of {task.size} exited with status {status} before starting MPI")
-    # Open MPI's launcher ends the job on seeing the status. MPICH's and Intel's have to be asked.
+    # This also lets the others finish connecting. Open MPI's launcher hangs or crashes if it ends a job meanwhile.
+    time.sleep(_SECONDS_FOR_OUTPUT)
+    # That launcher ends the job on seeing the status. MPICH's and Intel's have to be asked.
     if pmi_socket() is not None:
-        time.sleep(_SECONDS_FOR_OUTPUT)
         siblings = read_proc(os.getppid(), f"task/{os.getppid()}/children").split()
         unlink_segments_of(map(int, siblings))
         os.write(int(os.environ["PMI_FD"]), f"cmd=abort exitcode={status}\n".encode())

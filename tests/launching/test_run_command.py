@@ -69,6 +69,16 @@ def test_rank_that_leaves_before_starting_mpi_ends_the_job(job, leave, plain, st
     assert "rank 1 of 2 exited" in done.stderr and "before starting MPI" in done.stderr
 
 
+def test_ranks_that_fail_at_about_the_same_time_before_starting_mpi_all_say_so(job):
+    source = """
+        import os, time, mpicoll
+        time.sleep(0.4 * int(os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK"))))
+        1 / 0
+    """
+    done = job(source, plain=True)
+    assert (done.returncode, done.stderr.count("before starting MPI")) == (1, 2)
+
+
 def test_rank_that_leaves_before_its_first_communicator_ends_the_job(job):
     source = "import sys, mpicoll; from mpi4py import MPI; sys.exit(5) if MPI.COMM_WORLD.rank else mpicoll.world()"
     done = job(source, plain=True)
