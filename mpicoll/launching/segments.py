@@ -22,7 +22,7 @@ def unlink_mpich_segments() -> None:
 
 
 def unlink_segments_of(pids: Iterable[int]) -> None:
-    """For ranks that are about to be killed."""
+    """For ranks that are about to be killed, or that have no peer to open the files."""
     for pid in pids:
         _unlink(pid, _ANY_MPI)
 

@@ -9,6 +9,7 @@ from types import ModuleType
 from mpicoll.errors import LaunchError
 from mpicoll.launching.library import Library, describe_library, find_library, import_mpi, is_mpich_without_pmix
 from mpicoll.launching.lifeline import die_with_launcher
+from mpicoll.launching.segments import unlink_segments_of
 from mpicoll.launching.task import (
     Task,
     claim_task,
@@ -54,8 +55,10 @@ def _start() -> ModuleType:
     _refuse_finalized(mpi)
     if not mpi.Is_initialized():
         _initialize(mpi)
-    if task is not None and task.size > 1 and mpi.COMM_WORLD.Get_size() == 1:
-        raise _mismatch(task, describe_library(mpi))
+    if mpi.COMM_WORLD.Get_size() == 1:
+        unlink_segments_of([os.getpid()])  # Open MPI leaves this to a launcher, and there may be none
+        if task is not None and task.size > 1:
+            raise _mismatch(task, describe_library(mpi))
     hide_launcher()
     return mpi
 

@@ -16,6 +16,7 @@ import pytest
 from _pytest.junitxml import LogXML
 from _pytest.runner import runtestprotocol
 
+from mpicoll.launching.segments import unlink_mpich_segments
 from mpicoll.testing.plugin import uses_our_comm
 from mpicoll.testing.referee import Message
 from mpicoll.testing.reports import is_strict_xpass
@@ -35,6 +36,8 @@ class Rank:
     """A pytest plugin. `send` reaches the referee, and `receive` waits for its next message."""
 
     def __init__(self, mpi_comm: Any, send: Callable[[Message], None], receive: Callable[[], Message]) -> None:
+        mpi_comm.Barrier()
+        unlink_mpich_segments()  # a test may crash before any communicator is made
         self.mpi_comm = mpi_comm
         self.send = send
         self.interrupted = ""  # the reason

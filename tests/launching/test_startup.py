@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from mpicoll.launching.library import find_library
@@ -19,6 +21,12 @@ def test_tasks_that_are_each_a_world_of_one_are_refused(job, env, launcher, fix)
     done = job("import mpicoll; print(mpicoll.world().allreduce(1))", None, env=env)
     assert (done.returncode, done.stdout) == (1, "")
     assert all(text in done.stderr for text in ("LaunchError", f"{launcher} started 4", "size 1", "libmpi", fix))
+
+
+def test_plain_python_leaves_no_shared_memory_file(job):
+    done = job("import mpicoll; mpicoll.world(); print(open('/proc/self/maps').read())", None)
+    assert done.returncode == 0, done.stderr
+    assert [word for word in done.stdout.split() if word.startswith("/dev/shm/") and os.path.exists(word)] == []
 
 
 def test_mpich_under_a_pmix_launcher_is_refused_before_it_can_abort(job):
