@@ -81,6 +81,12 @@ def job(command, tmp_path):
     return run
 
 
+@pytest.fixture
+def shm_files_left():
+    """Of the paths that a job had mapped, those still in /dev/shm."""
+    return lambda paths: [path for path in paths if path.startswith("/dev/shm/") and os.path.exists(path)]
+
+
 @pytest.fixture(params=["auto", "messages"])
 def engine(request, monkeypatch):
     """Runs a test on both paths: communicators and jobs started after this use the one or the other."""

@@ -105,7 +105,7 @@ def test_ranks_that_never_need_mpi_end_quietly(job, source):
     ("number", "plain"),
     [(signal.SIGINT, False), (signal.SIGTERM, False), (signal.SIGKILL, False), (signal.SIGKILL, True)],
 )
-def test_signal_to_the_launcher_leaves_no_process_and_no_file(job, number, plain):
+def test_signal_to_the_launcher_leaves_no_process_and_no_file(job, number, plain, shm_files_left):
     mapped = []
 
     def interrupt(launcher):
@@ -114,7 +114,7 @@ def test_signal_to_the_launcher_leaves_no_process_and_no_file(job, number, plain
 
     done = job(WAIT_FOR_EVER, plain=plain, meanwhile=interrupt, timeout=10)
     assert mapped and done.returncode != 0 and done.survivors == []
-    assert [path for path in mapped if path.startswith("/dev/shm/") and os.path.exists(path)] == []
+    assert shm_files_left(mapped) == []
 
 
 def test_rank_behind_a_wrapper_joins_the_job_and_dies_with_the_launcher(command, tmp_path):

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from mpicoll.launching.library import find_library
@@ -23,10 +21,10 @@ def test_tasks_that_are_each_a_world_of_one_are_refused(job, env, launcher, fix)
     assert all(text in done.stderr for text in ("LaunchError", f"{launcher} started 4", "size 1", "libmpi", fix))
 
 
-def test_plain_python_leaves_no_shared_memory_file(job):
+def test_plain_python_leaves_no_shared_memory_file(job, shm_files_left):
     done = job("import mpicoll; mpicoll.world(); print(open('/proc/self/maps').read())", None)
     assert done.returncode == 0, done.stderr
-    assert [word for word in done.stdout.split() if word.startswith("/dev/shm/") and os.path.exists(word)] == []
+    assert shm_files_left(done.stdout.split()) == []
 
 
 def test_mpich_under_a_pmix_launcher_is_refused_before_it_can_abort(job):

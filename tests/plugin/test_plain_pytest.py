@@ -58,7 +58,7 @@ def test_ranks_do_not_outlive_pytest(suite, tmp_path, number):
     assert suite(source, meanwhile=interrupt).returncode in (pytest.ExitCode.INTERRUPTED, -signal.SIGKILL)
 
 
-def test_a_crash_before_any_communicator_leaves_no_shared_memory_file(suite, tmp_path):
+def test_a_crash_before_any_communicator_leaves_no_shared_memory_file(suite, tmp_path, shm_files_left):
     source = """
         @pytest.mark.ranks(2)
         def test_crashes():
@@ -68,7 +68,7 @@ def test_a_crash_before_any_communicator_leaves_no_shared_memory_file(suite, tmp
     """
     assert suite(source).outcomes == {"test_crashes[2ranks]": "failure"}
     mapped = (tmp_path / "maps").read_text().split()
-    assert [word for word in mapped if word.startswith("/dev/shm/") and os.path.exists(word)] == []
+    assert shm_files_left(mapped) == []
 
 
 def test_merely_installed_it_loads_next_to_nothing(suite):
